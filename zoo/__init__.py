@@ -1,0 +1,27 @@
+"""A Mixture-of-Experts model zoo in JAX and Equinox. Importing it loads neither."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxtyping import install_import_hook
+
+from zoo.errors import ZooError
+
+if TYPE_CHECKING:
+    from zoo.loading import load
+
+__all__ = ["ZooError", "load"]
+
+# The checks run while JAX traces, so a compiled step pays nothing. Commands are left out: the hook
+# does not reach a module run by `python -m`, and would leave stale bytecode behind.
+install_import_hook(
+    [f"zoo.{name}" for name in ("kernels", "moe", "model", "data", "hub", "inference", "training", "loading", "mesh")],
+    "zoo.typecheck.checker",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "load":
+        from zoo.loading import load
+
+        return load
+    raise AttributeError(f"module 'zoo' has no attribute {name!r}")
