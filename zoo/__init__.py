@@ -1,5 +1,6 @@
 """A Mixture-of-Experts model zoo in JAX and Equinox. Importing it loads neither."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxtyping import install_import_hook
@@ -20,8 +21,9 @@ install_import_hook(
 
 
 def __getattr__(name: str) -> Any:
-    if name == "load":
-        from zoo.loading import load
-
-        return load
+    match name:
+        case "load":
+            return import_module("zoo.loading").load
+        case "typecheck":  # the hook looks its checker up as an attribute
+            return import_module("zoo.typecheck")
     raise AttributeError(f"module 'zoo' has no attribute {name!r}")
