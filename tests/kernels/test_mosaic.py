@@ -1,0 +1,125 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from zoo.errors import ZooError
+from zoo.kernels import mosaic
+from zoo.kernels.mosaic import Tiles
+
+same = partial(np.testing.assert_array_equal, strict=True)
+
+# Group sizes, M, K, N and tiles. Two blocks make each take several tiles, so that the ring of stages wraps.
+CASES = {
+    "ragged and idle groups, unused rows": ([0, 131, 3, 0, 70, 0], 400, 128, 320, Tiles(blocks=2)),
+    "groups that end on tile edges": ([128, 64, 64], 256, 192, 64, Tiles(blocks=2)),
+    "one row, odd widths": ([1], 1, 33, 160, Tiles()),
+    "no row": ([0, 0], 8, 64, 64, Tiles()),
+    "other tiles": ([141, 9, 151], 301, 320, 320, Tiles(m=256, n=128, stages=2, band=2, blocks=2)),
+    "deep steps": ([141, 9], 152, 192, 64, Tiles(n=128, k=128)),
+}
+cases = pytest.mark.parametrize(("sizes", "num_rows", "k", "n", "tiles"), CASES.values(), ids=CASES)
+
+
+@pytest.fixture
+def interpreter():
+    """Run kernels on the CPU. A race raises, and unwritten memory holds NaN."""
+    if not hasattr(plgpu, "force_gpu_interpret_mode"):
+        pytest.skip("the GPU interpreter needs JAX 0.11")
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        yield
+
+
+def problem(sizes, num_rows, k, n):
+    """Operands, NaN wherever unused, and NumPy's results. Small integers make every sum exact in float32."""
+    rng = np.random.default_rng(0)
+    shapes = (num_rows, k), (len(sizes), k, n), (num_rows, n)
+    lhs, weights, grads = (rng.integers(-4, 9, shape).astype(np.float32) for shape in shapes)
+    lhs[sum(sizes) :] = grads[sum(sizes) :] = weights[np.equal(sizes, 0)] = np.nan
+    out, lhs_grads, weight_grads = map(np.zeros_like, (grads, lhs, weights))
+    for expert, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
+        out[rows] = lhs[rows] @ weights[expert]
+        lhs_grads[rows] = grads[rows] @ weights[expert].T
+        weight_grads[expert] = lhs[rows].T @ grads[rows]
+    return [jnp.asarray(array.astype(jnp.bfloat16)) for array in (lhs, weights, grads, out, lhs_grads, weight_grads)]
+
+
+def lower_for_cuda(num_rows, k, n, num_experts, dtype=jnp.bfloat16, **options):
+    def products(lhs, weights, grads, sizes):
+        return (
+            mosaic.gmm(lhs, weights, sizes, **options),
+            mosaic.gmm(grads, weights, sizes, transposed=True, **options),
+            mosaic.tgmm(lhs, grads, sizes, **options),
+        )
+
+    operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in ((num_rows, k), (num_experts, k, n), (num_rows, n))]
+    traced = jax.jit(products).trace(*operands, jax.ShapeDtypeStruct((num_experts,), jnp.int32))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@cases
+def test_forward_product_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
+    lhs, weights, _, out, _, _ = problem(sizes, num_rows, k, n)
+    same(jax.jit(partial(mosaic.gmm, tiles=tiles))(lhs, weights, jnp.int32(sizes)), out)
+
+
+@cases
+def test_input_gradient_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
+    _, weights, grads, _, lhs_grads, _ = problem(sizes, num_rows, k, n)
+    same(jax.jit(partial(mosaic.gmm, transposed=True, tiles=tiles))(grads, weights, jnp.int32(sizes)), lhs_grads)
+
+
+@cases
+def test_weight_gradient_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
+    lhs, _, grads, _, _, weight_grads = problem(sizes, num_rows, k, n)
+    same(jax.jit(partial(mosaic.tgmm, tiles=tiles))(lhs, grads, jnp.int32(sizes)), weight_grads)
+
+
+def test_nan_in_one_experts_rows_stays_with_that_expert(interpreter):
+    sizes = jnp.int32([5, 6, 5])
+    lhs = jnp.ones((16, 64), jnp.bfloat16).at[5:11].set(jnp.nan)
+    out = jax.jit(mosaic.gmm)(lhs, jnp.ones((3, 64, 64), jnp.bfloat16), sizes)
+    same(np.float32(out), 64 * np.float32(lhs))
+    same(np.float32(jax.jit(mosaic.tgmm)(lhs, lhs, sizes)[:, 0, 0]), np.float32([5, np.nan, 5]))
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "k", "n", "num_experts"),
+    [(16384, 2048, 6144, 8), (16384, 3072, 2048, 8), (196608, 1536, 512, 128), (196608, 256, 1536, 128)],
+)
+def test_published_shapes_lower_to_three_kernels_and_no_loop(num_rows, k, n, num_experts):
+    program = lower_for_cuda(num_rows, k, n, num_experts)
+    assert program.count("custom_call @mosaic_gpu") == 3
+    assert "stablehlo.while" not in program
+
+
+@pytest.mark.parametrize("shape", [(1, 33, 160, 1), (2**20, 4096, 4096, 64)], ids=["tiny", "over 2**31 elements"])
+def test_extreme_shapes_lower(shape):
+    assert lower_for_cuda(*shape).count("custom_call @mosaic_gpu") == 3
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "stages"), [(128, 256, 64, 3), (256, 128, 64, 3), (128, 128, 64, 6), (128, 128, 128, 3)]
+)
+def test_the_most_stages_allowed_fit_in_shared_memory(m, n, k, stages):
+    # Lowering checks the real allocation against an H100's limit.
+    assert lower_for_cuda(1024, 512, 512, 4, tiles=Tiles(m, n, k, stages)).count("custom_call @mosaic_gpu") == 3
+    with pytest.raises(ZooError, match="shared memory"):
+        Tiles(m, n, k, stages + 1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [({"m": 64}, "tensor cores"), ({"k": 48}, "tensor cores"), ({"m": 256}, "registers"), ({"stages": 1}, "too small")],
+)
+def test_tiles_that_cannot_run_are_refused(sizes, cause):
+    with pytest.raises(ZooError, match=cause):
+        Tiles(**sizes)
+
+
+def test_float32_is_refused():
+    with pytest.raises(ZooError, match="bfloat16, not float32"):
+        lower_for_cuda(128, 64, 64, 2, jnp.float32)
