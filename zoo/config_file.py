@@ -26,7 +26,7 @@ from zoo.errors import ZooError
 T = TypeVar("T", bound=Section)
 
 NULLS = ("null", "none", "~", "")
-BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 TYPE_NAMES = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
 
 
@@ -56,7 +56,7 @@ def settings_of(cls: type[Section], instance: Any = dataclasses.MISSING) -> dict
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         default = getattr(instance, field.name, default)
         optional = isinstance(field.type, types.UnionType)
-        kind = typing.get_args(field.type)[0] if optional else field.type
+        kind: Any = typing.get_args(field.type)[0] if optional else field.type
         if _is_section(kind):
             settings |= {f"{field.name}.{key}": inner for key, inner in settings_of(kind, default).items()}
         else:
