@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from zoo.errors import ZooError
@@ -25,10 +26,17 @@ cases = pytest.mark.parametrize(("sizes", "num_rows", "k", "n", "tiles"), CASES.
 
 
 @pytest.fixture
-def interpreter():
+def interpreter(monkeypatch):
     """Run kernels on the CPU. A race raises, and unwritten memory holds NaN."""
     if not hasattr(plgpu, "force_gpu_interpret_mode"):
         pytest.skip("the GPU interpreter needs JAX 0.11")
+
+    def load_whole_patches(source, *rest, load=plgpu.copy_gmem_to_smem):
+        # A GPU rounds a load's first row down to a multiple of 8, and the interpreter does not.
+        *leading, rows, columns = source.transforms[-1].indices
+        load(source.ref.at[*leading, pl.ds(rows.start // 8 * 8, rows.size), columns], *rest)
+
+    monkeypatch.setattr(plgpu, "copy_gmem_to_smem", load_whole_patches)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
 
@@ -99,6 +107,21 @@ def test_published_shapes_lower_to_three_kernels_and_no_loop(num_rows, k, n, num
 @pytest.mark.parametrize("shape", [(1, 33, 160, 1), (2**20, 4096, 4096, 64)], ids=["tiny", "over 2**31 elements"])
 def test_extreme_shapes_lower(shape):
     assert lower_for_cuda(*shape).count("custom_call @mosaic_gpu") == 3
+
+
+def test_kernels_lower_inside_scan_and_shard_map():
+    mesh, split = jax.sharding.AbstractMesh((2,), ("expert",)), jax.P("expert")
+
+    @jax.shard_map(mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    def layers(lhs, weights, sizes):
+        def layer(rows, _):
+            return mosaic.gmm(rows, weights, sizes), mosaic.tgmm(rows, rows, sizes)
+
+        return jax.lax.scan(layer, lhs, length=2)
+
+    array = partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16, sharding=jax.NamedSharding(mesh, split))
+    traced = jax.jit(layers).trace(array((512, 128)), array((4, 128, 128)), array((4,), dtype=jnp.int32))
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("custom_call @mosaic_gpu") == 2
 
 
 @pytest.mark.parametrize(

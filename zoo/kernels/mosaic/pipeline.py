@@ -73,7 +73,7 @@ def launch(
 
     def grouped_matmul(*refs: Ref, **scratch: Ref) -> None:
         shared, block, warpgroup = _Shared(**scratch), lax.axis_index("block"), lax.axis_index("warpgroup")
-        own_rows = pl.ds(warpgroup * half, half)
+        own_rows = pl.Slice(warpgroup * half, half)
 
         def visit_all(visit: Visit) -> None:
             def turn(index: Array, done: Array) -> Array:
@@ -109,7 +109,7 @@ def launch(
 
                 return total[...].astype(jnp.bfloat16)
 
-            result = pl.run_scoped(accumulate, plgpu.ACC((half, tiles.n), jnp.float32))
+            result = pl.run_scoped(accumulate, plgpu.WGMMAAccumulatorRef((half, tiles.n), jnp.float32))
             _store(result, product, shared.out.at[warpgroup], own_rows)
             return done + product.steps
 
