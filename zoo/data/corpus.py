@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,16 +38,10 @@ class Corpus:
 
     def train_batches(self, seed: int, start_step: int, rows: slice) -> Iterator[Batch]:
         """`rows` of every batch from `start_step` (the first is 0) on. A batch depends on the seed and step alone."""
-        import grain  # slow to import, and only training shuffles
+        from zoo.data.order import training_order  # Grain is slow to import, and only training shuffles
 
         parts = self.train.numbers if self.weights else [range(self.train.count)]
-        # Grain adds the epoch to the seed, so that neighbouring seeds would share their epochs.
-        seeds = np.random.SeedSequence(seed % 2**64).generate_state(len(parts)).tolist()
-        shuffled = [
-            grain.MapDataset.range(part.start, part.stop).shuffle(part_seed).repeat()
-            for part, part_seed in zip(parts, seeds, strict=True)
-        ]
-        order = grain.MapDataset.mix(shuffled, self.weights) if self.weights else shuffled[0]
+        order: Any = training_order(parts, self.weights or (1,), seed)
         places = range(self.batch_size)[rows]
         # No prefetching: a batch costs less than a thread would take from XLA.
         return (

@@ -62,11 +62,11 @@ def read_documents(files: list[Path], field: str, advance: Callable[[int], objec
 
 def _walk(folder: Path, skip: tuple[str, ...] = ()) -> list[Path]:
     skip = (".", "__pycache__", *skip)
-    files = []
+    files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
         # A link back up the tree would repeat every file.
-        real = Path(parent).resolve()
-        folders[:] = [n for n in folders if not n.startswith(skip) and not real.is_relative_to((real / n).resolve())]
+        seen.add(Path(parent).resolve())
+        folders[:] = sorted(n for n in folders if not n.startswith(skip) and Path(parent, n).resolve() not in seen)
         files += [os.path.join(parent, name) for name in names if not name.startswith(skip)]
     return [Path(file) for file in sorted(files)]
 
@@ -88,7 +88,8 @@ def _read(path: Path, field: str, advance: Callable[[int], object]) -> Iterator[
                 items = blocks if layout == "text" else _documents(_jsonl_records(text, path), field, f"{path}, line")
             position = 0
             for item in items:
-                advance(-position + (position := file.tell()))
+                previous, position = position, file.tell()
+                advance(position - previous)
                 yield item
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 5]
@@ -154,15 +155,21 @@ def _documents(records: Iterator[tuple[int, Any]], field: str, unit: str) -> Ite
             raise ZooError(f"{unit} {number}: {name!r} is {value!r:.40}: give a string or a list of chat messages")
         elif value:
             try:
-                value.isascii() or value.encode()
+                value.encode()
             except UnicodeEncodeError as error:
                 raise ZooError(f"{unit} {number} holds half a character, {value[error.start]!r}: remove it") from error
             yield value
 
 
-def _conversation(messages: list[Any], place: str) -> Conversation:
-    for message in messages:
-        if not (isinstance(message, dict) and message.get("role") and message.keys() & {"content", "tool_calls"}):
-            raise ZooError(f"{place} has the message {message!r:.60}: give each message a 'role' and a 'content'")
-    # Parquet gives every message every key, and templates print a null as "None".
-    return Conversation([{key: value for key, value in each.items() if value is not None} for each in messages], place)
+def _conversation(given: list[Any], place: str) -> Conversation:
+    messages = []
+    for each in given:
+        # Parquet gives every message every key, and templates print a null as "None".
+        message = {key: value for key, value in each.items() if value is not None} if isinstance(each, dict) else {}
+        content = message.get("content", "" if "tool_calls" in message else None)
+        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+            content = "".join(part["text"] for part in content)
+        if "role" not in message or not isinstance(content, str):
+            raise ZooError(f"{place} has the message {each!r:.60}: give each message a 'role' and a text 'content'")
+        messages.append(message | {"content": content})
+    return Conversation(messages, place)

@@ -69,7 +69,7 @@ class Tokenizer:
         turns = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
         if not turns:
             raise ZooError("the conversation has no reply from the role 'assistant': add one, or remove the record")
-        chats = [chat for turn in turns for chat in ((messages[:turn], True), (messages[: turn + 1], False))]
+        chats = [each for turn in turns for each in ((messages[:turn], True), (messages[: turn + 1], False))]
         encoded = self._encode_chats(chats, _TRAINING_DATE)
         ids = encoded[-1]
         written = np.zeros(len(ids), bool)
@@ -112,6 +112,7 @@ class Tokenizer:
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, "tokenizer.json").write_bytes(self._json.encode())
         Path(folder, "tokenizer_config.json").write_bytes(json.dumps(settings, indent=2).encode())
+        Path(folder, "chat_template.jinja").unlink(missing_ok=True)
         if self.chat_template is not None:
             Path(folder, "chat_template.jinja").write_bytes(self.chat_template.encode())
 
