@@ -7,8 +7,10 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from zoo.config import GroupedMatmul
 from zoo.errors import ZooError
 from zoo.kernels import mosaic
+from zoo.kernels.grouped_matmul import grouped_matmul
 from zoo.kernels.mosaic import Tiles
 
 same = partial(np.testing.assert_array_equal, strict=True)
@@ -84,6 +86,20 @@ def test_input_gradient_matches_numpy(interpreter, sizes, num_rows, k, n, tiles)
 def test_weight_gradient_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
     lhs, _, grads, _, _, weight_grads = problem(sizes, num_rows, k, n)
     same(jax.jit(partial(mosaic.tgmm, tiles=tiles))(lhs, grads, jnp.int32(sizes)), weight_grads)
+
+
+def test_gradients_through_grouped_matmul_match_numpy(interpreter):
+    sizes = [70, 0, 67]
+    lhs, weights, grads, *expected = problem(sizes, 150, 64, 128)
+
+    @jax.jit
+    def value_and_gradients(lhs, weights, sizes):
+        product = partial(grouped_matmul, group_sizes=sizes, implementation=GroupedMatmul.MOSAIC)
+        out, pullback = jax.vjp(product, lhs, weights)
+        return out, *pullback(grads)
+
+    for result, reference in zip(value_and_gradients(lhs, weights, jnp.int32(sizes)), expected, strict=True):
+        same(result, reference)
 
 
 def test_nan_in_one_experts_rows_stays_with_that_expert(interpreter):
