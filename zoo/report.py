@@ -25,7 +25,7 @@ class ReportConfig(Section):
 @command
 def main() -> None:
     config, _ = parse(ReportConfig, positional="run_folders")
-    from zoo.training.report import write_report  # after parsing, so that --help does not wait for it
+    from zoo.reporting import write_report  # after parsing, so that --help does not wait for it
 
     folders = [Path(folder).expanduser() for folder in config.run_folders]
     out = Path(config.out).expanduser() if config.out else (folders[0] if len(folders) == 1 else Path()) / "report.html"

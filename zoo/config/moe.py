@@ -119,7 +119,7 @@ class MoEConfig(Section):
     swiglu_limit: float | None = None
     """Use gpt-oss's clamped activation with this limit; null is plain SwiGLU."""
     capacity_factor: float | None = None
-    """Expert-parallel only: drop what a device receives past this multiple of an even share; null drops nothing."""
+    """Expert-parallel only: drop what an expert receives past this multiple of an even share; null drops nothing."""
     router: RouterConfig = RouterConfig()
 
     def validate(self) -> None:

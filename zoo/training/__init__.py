@@ -1,0 +1,1 @@
+"""Training: the step, the loop, the optimizers and the run folder."""

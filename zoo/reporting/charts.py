@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.training.report.run import Load, Run
+from zoo.reporting.run import Load, Run
 
 # Translucent greys and mid-tone hues read on both a light and a dark page.
 NEUTRAL = "rgba(128,128,128,0.14)"

@@ -8,7 +8,7 @@ import numpy as np
 from zoo.config import RunConfig
 from zoo.config_file import load_config
 from zoo.errors import ZooError
-from zoo.training.report.history import History, read_history
+from zoo.reporting.history import History, read_history
 
 DEAD_SHARE = 0.01
 

@@ -10,8 +10,8 @@ from plotly.offline import get_plotlyjs
 
 from zoo.config.section import show
 from zoo.errors import ZooError
-from zoo.training.report import charts
-from zoo.training.report.run import DEAD_SHARE, Run, read_run
+from zoo.reporting import charts
+from zoo.reporting.run import DEAD_SHARE, Run, read_run
 
 COLOURS = ("#2b7bd6", "#e8710a", "#12a07c", "#cc5fa5", "#8a6fe8", "#b59a00", "#2fb1cf", "#868e96")
 
@@ -40,7 +40,7 @@ def write_report(run_dirs: Sequence[Path], out: Path) -> None:
 
 def _render(runs: list[Run]) -> str:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("zoo.training.report", "."),
+        loader=jinja2.PackageLoader("zoo.reporting", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -16,8 +16,8 @@ from zoo.config import RunConfig
 from zoo.config_file import dump_config
 from zoo.errors import ZooError
 from zoo.report import main
-from zoo.training.report import write_report
-from zoo.training.report.history import MAX_POINTS, Curve, History, read_history
+from zoo.reporting import write_report
+from zoo.reporting.history import MAX_POINTS, Curve, History, read_history
 
 EVEN = [[100, 100, 100, 100], [100, 100, 100, 100]]
 ODD_NAME = '<img src=x onerror="document.title=1">&amp; %{y}'

@@ -1,0 +1,1 @@
+"""Array kernels, with a path for each platform."""

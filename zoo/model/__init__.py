@@ -1,0 +1,5 @@
+"""The one decoder-only transformer."""
+
+from zoo.model.transformer import Transformer
+
+__all__ = ["Transformer"]
