@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -60,6 +61,20 @@ def constrain(tree: Any, specs: Any) -> Any:
         return tree
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
     return jax.sharding.reshard(tree, specs) if explicit else jax.lax.with_sharding_constraint(tree, specs)
+
+
+def shardings(specs: Any) -> Any:
+    """Each spec as a sharding over the current mesh, or on the default device if there is none."""
+    mesh = jax.sharding.get_mesh()
+    alone = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return jax.tree.map(lambda spec: alone if mesh.empty else jax.NamedSharding(mesh, spec), specs)
+
+
+def barrier() -> None:
+    """Wait for every process."""
+    if jax.process_count() > 1:
+        with jax.set_mesh(None):
+            multihost_utils.sync_global_devices("zoo")
 
 
 def split_batch(array: jax.Array) -> jax.Array:

@@ -29,10 +29,15 @@ class TrainerConfig(Section):
     """Steps between checkpoints."""
     keep_checkpoints: int = 2
     """Newest checkpoints to keep. With two, a damaged one can fall back on the other."""
+    extended_at: tuple[int, ...] = ()
+    """Written by the run: the steps after which it was given more steps."""
+    extended_from: tuple[int, ...] = ()
+    """Written by the run: what steps was until each extension. With these, config.yaml repeats its learning rates."""
 
     def validate(self) -> None:
         self.require_positive("steps", "batch_size", "microbatches", "log_every", "eval_every", "eval_batches")
         self.require_positive("checkpoint_every", "keep_checkpoints")
+        self.require(len(self.extended_at) == len(self.extended_from), "extended_from", "give one for each extended_at")
         self.require(0 <= self.seed < 2**31, "seed", f"set it between 0 and {2**31 - 1}")
         self.require(
             self.batch_size % self.microbatches == 0,

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import platformdirs
 import xxhash
 from jaxtyping import UInt
 
@@ -18,6 +17,7 @@ from zoo.data.passages import PassageCutter
 from zoo.data.sources import file_format, find_files, read_documents
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
+from zoo.files import cache_dir
 
 FORMAT = 1
 """Raise it whenever the same files would be stored differently."""
@@ -39,7 +39,7 @@ class Tokenized(NamedTuple):
 def tokenize(source: str | None, field: str, tokenizer: Tokenizer, frame: Frame) -> Tokenized:
     """The tokens of a source, from the cache if they are there and intact."""
     files = find_files(source)
-    root = Path(os.environ.get("ZOO_CACHE_DIR") or platformdirs.user_cache_dir("zoo")).expanduser()
+    root = cache_dir()
     try:
         stamps = _stamps(files)
         recipe = [tokenizer.fingerprint, field, frame, [(file_format(path), _digest(path)) for path in files]]

@@ -26,6 +26,9 @@ class ExpertWeights(NamedTuple):
     b_up: Any = None
     b_down: Any = None
 
+    def partition_specs(self) -> "ExpertWeights":
+        return _specs(self)
+
 
 def init_matrix(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Float[Array, "..."]:
     """A normal, truncated at three standard deviations."""
@@ -116,14 +119,17 @@ class MoEExpertMlp(eqx.Module):
 
     def partition_specs(self) -> "MoEExpertMlp":
         """How the arrays lie on the current mesh: experts over `expert`, and each matrix over `data`."""
-        expert = EXPERT if axis_size(EXPERT) > 1 and self.w_down.shape[-3] % axis_size(EXPERT) == 0 else None
-        layers = [None] * (self.w_down.ndim - 3)
+        return _specs(self)
 
-        def spec(array: Array) -> P:
-            inner = array.shape[len(layers) + 1 :]
-            return P(*layers, expert, *fsdp_spec(inner, (DATA,)))
 
-        return jax.tree.map(spec, self)
+def _specs(arrays: MoEExpertMlp | ExpertWeights) -> Any:
+    def spec(path: tuple[Any, ...], array: Any) -> P:
+        inner = 2 if path[-1].name.startswith("w") else 1
+        *layers, experts = array.shape[:-inner]
+        expert = EXPERT if axis_size(EXPERT) > 1 and experts % axis_size(EXPERT) == 0 else None
+        return P(*[None] * len(layers), expert, *fsdp_spec(array.shape[-inner:], (DATA,)))
+
+    return jax.tree.map_with_path(spec, arrays)
 
 
 def _pack(arrays: ExpertWeights, layout: W13Layout) -> tuple[Any, Any, Any, Any]:
@@ -136,16 +142,18 @@ def _pack(arrays: ExpertWeights, layout: W13Layout) -> tuple[Any, Any, Any, Any]
 
 
 def is_experts(node: Any) -> bool:
-    return isinstance(node, MoEExpertMlp)
+    return isinstance(node, MoEExpertMlp | ExpertWeights)
 
 
 def unpack_experts(tree: Any) -> Any:
     """`tree` with every `MoEExpertMlp` replaced by its `ExpertWeights`."""
-    return jax.tree.map(lambda node: node.unpacked() if is_experts(node) else node, tree, is_leaf=is_experts)
+    return jax.tree.map(
+        lambda node: node.unpacked() if isinstance(node, MoEExpertMlp) else node, tree, is_leaf=is_experts
+    )
 
 
 def pack_experts(unpacked: Any, like: Any) -> Any:
     """The inverse of `unpack_experts`, with the backends of the modules in `like`."""
     return jax.tree.map(
-        lambda old, new: old.repacked(new) if is_experts(old) else new, like, unpacked, is_leaf=is_experts
+        lambda old, new: old.repacked(new) if isinstance(old, MoEExpertMlp) else new, like, unpacked, is_leaf=is_experts
     )

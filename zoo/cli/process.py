@@ -1,0 +1,23 @@
+"""What a command changes about its own process. Importing `zoo` changes none of it."""
+
+import ctypes
+import os
+import platform
+
+from zoo.files import cache_dir
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def prepare_process() -> None:
+    """Call it before importing JAX. The user's own environment variables win."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    keep_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """XLA on CPU allocates its buffers anew for every step. By default glibc unmaps them, and each page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
