@@ -16,6 +16,21 @@ from zoo.moe import ClampedSwiglu, MoEExpertMlp, Router, Routing, swiglu
 from zoo.moe.parallel import count_dropped
 
 
+def init_experts(key: PRNGKeyArray, config: ModelConfig) -> MoEExpertMlp:
+    moe = config.moe
+    return MoEExpertMlp.init(
+        num_experts=moe.num_experts,
+        hidden_dim=config.hidden_dim,
+        expert_dim=moe.expert_dim,
+        key=key,
+        backend=moe.backend,
+        bias=moe.expert_bias,
+        activation=swiglu if moe.swiglu_limit is None else ClampedSwiglu(moe.swiglu_limit),
+        matmul=moe.matmul,
+        capacity_factor=moe.capacity_factor,
+    )
+
+
 class MoEMlp(eqx.Module):
     """A router, its experts, and optionally a shared expert."""
 
@@ -31,17 +46,7 @@ class MoEMlp(eqx.Module):
             router=Router.init(
                 num_experts=moe.num_experts, hidden_dim=width, top_k=moe.top_k, key=keys[0], config=moe.router
             ),
-            experts=MoEExpertMlp.init(
-                num_experts=moe.num_experts,
-                hidden_dim=width,
-                expert_dim=moe.expert_dim,
-                key=keys[1],
-                backend=moe.backend,
-                bias=moe.expert_bias,
-                activation=swiglu if moe.swiglu_limit is None else ClampedSwiglu(moe.swiglu_limit),
-                matmul=moe.matmul,
-                capacity_factor=moe.capacity_factor,
-            ),
+            experts=init_experts(keys[1], config),
             shared=DenseMlp.init(keys[2], width, moe.shared_dim) if moe.shared_dim else None,
             shared_gate=Linear.init(keys[3], width, 1) if moe.shared_gate else None,
         )

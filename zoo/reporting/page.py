@@ -10,6 +10,7 @@ from plotly.offline import get_plotlyjs
 
 from zoo.config.section import show
 from zoo.errors import ZooError
+from zoo.files import write_atomically
 from zoo.reporting import charts
 from zoo.reporting.run import DEAD_SHARE, Run, read_run
 
@@ -26,16 +27,8 @@ def write_report(run_dirs: Sequence[Path], out: Path) -> None:
         read_run(folder, str(folder.relative_to(parent)), colour)
         for folder, colour in zip(folders, cycle(COLOURS), strict=False)
     ]
-    page = _render(runs).encode(errors="replace")  # a folder's name need not be valid Unicode
     out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(page)
-        partial.replace(out)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(out)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    write_atomically(out, _render(runs).encode(errors="replace").decode())  # a folder's name need not be valid Unicode
 
 
 def _render(runs: list[Run]) -> str:

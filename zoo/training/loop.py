@@ -18,7 +18,7 @@ from zoo.config import RunConfig
 from zoo.data.corpus import Corpus, open_corpus
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
-from zoo.inference import generate, score
+from zoo.inference import score, stream_text
 from zoo.mesh import barrier, make_mesh
 from zoo.model import Transformer
 from zoo.training.checkpoints import Checkpoints
@@ -103,7 +103,7 @@ def train(config: RunConfig, chosen: Collection[str] | None = None) -> Result:
         if stopped_by is not None:
             log.info("Stopped and saved after step %d. The same command continues the run.", step)
             return Result(state.model, step, last, "", stopped_by)
-        sample = _sample(state.model, tokenizer, corpus, config.trainer.seed)
+        sample = _sample(config, state.model, tokenizer, corpus)
         summary = f"Step {step}: validation loss {last.get('val_loss', np.nan):.4f}. Saved in {folder.path}\n\n{sample}"
         return Result(state.model, step, last, summary if leads else "", None)
 
@@ -188,5 +188,11 @@ def _write_report(folder: RunFolder) -> None:
         log.warning("report.html was not updated: %s", error)
 
 
-def _sample(model: Transformer, tokenizer: Tokenizer, corpus: Corpus, seed: int) -> str:
-    return ""
+def _sample(config: RunConfig, model: Transformer, tokenizer: Tokenizer, corpus: Corpus) -> str:
+    """A few held-out tokens, and how the model goes on from them."""
+    length = min(config.data.seq_len, 128)
+    prompt = next(corpus.validation_batches(1, slice(1))).tokens[0, : max(length // 8, 1)].tolist()
+    options = {"max_new_tokens": max(length - len(prompt), 1), "temperature": 0.7, "seed": config.trainer.seed}
+    text = tokenizer.decode(prompt) + "".join(stream_text(model, tokenizer, prompt, **options))
+    # An untrained model writes control characters, which a terminal would obey.
+    return "".join(char if char.isprintable() or char in "\n\t" else "\N{REPLACEMENT CHARACTER}" for char in text)

@@ -105,7 +105,7 @@ def _stats(model: Transformer, part: Batch) -> RouterStats | None:
 
 
 def _rebalance(model: Transformer, stats: RouterStats, margins: Array | None) -> Transformer:
-    def biases(model: Transformer) -> list[Array]:
+    def biases(model: Transformer) -> list[Any]:
         return [run.mlp.router.selection_bias for run in model.runs if isinstance(run.mlp, MoEMlp)]
 
     old = biases(model)

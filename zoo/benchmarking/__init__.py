@@ -1,0 +1,1 @@
+"""Checking and timing the expert layer on this machine."""
