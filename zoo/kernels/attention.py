@@ -97,7 +97,7 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tupl
     offset = (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True) - d_log_normalizer
 
     def query_block(totals: tuple[Array, Array], block: tuple[Array, ...]) -> tuple[Any, Array]:
-        i, queries, first, log_normalizer, dout, offset = block
+        i, queries, first, log_normalizer, dout, offset, queries_t, dout_t = block
 
         def key_block(j: Array | int, totals: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             dq, dk, dv = totals
@@ -105,8 +105,8 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tupl
             d_logits = shares * (_dot("bhqd,bhkd->bhqk", dout, v[j]) - offset)
             return (
                 dq + _dot("bhqk,bhkd->bhqd", d_logits, k[j]),
-                dk.at[j].add(_dot("bhqk,bhqd->bhkd", d_logits, queries)),
-                dv.at[j].add(_dot("bhqk,bhqd->bhkd", shares, dout)),
+                dk.at[j].add(_dot("bhdq,bhqk->bhdk", queries_t, d_logits.astype(q.dtype))),
+                dv.at[j].add(_dot("bhdq,bhqk->bhdk", dout_t, shares.astype(q.dtype))),
             )
 
         start = (jnp.zeros(queries.shape), *totals)
@@ -114,9 +114,10 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tupl
         dq, dk, dv = lax.fori_loop(lowest, i + 1, key_block, start) if len(q) > 1 else key_block(0, start)
         return (dk, dv), dq.astype(q.dtype)
 
-    blocks = jnp.arange(len(q)), q, first, log_normalizer, dout, offset
-    (dk, dv), dq = lax.scan(query_block, (jnp.zeros(k.shape), jnp.zeros(v.shape)), blocks)
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None
+    # dk and dv are built transposed: XLA on CPU is slow to sum over the rows of a product's first operand.
+    blocks = jnp.arange(len(q)), q, first, log_normalizer, dout, offset, q.mT, dout.mT
+    (dk, dv), dq = lax.scan(query_block, (jnp.zeros(k.mT.shape), jnp.zeros(v.mT.shape)), blocks)
+    return dq, dk.mT.astype(k.dtype), dv.mT.astype(v.dtype), None
 
 
 @jax.custom_vjp

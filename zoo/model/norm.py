@@ -1,5 +1,7 @@
 """RMSNorm."""
 
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,30 @@ from zoo.model.linear import Linear
 def rms_norm(
     x: Float[Array, "*rows D"], gain: Float[Array, " D"] | None = None, eps: float = 1e-6
 ) -> Float[Array, "*rows D"]:
+    return _normalize(x, jnp.ones(x.shape[-1]) if gain is None else gain.astype(jnp.float32), eps)
+
+
+def _forward(x: Array, gain: Array, eps: float) -> tuple[Array, tuple[Array, Array, Array]]:
     wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
-    return (wide if gain is None else wide * jnp.broadcast_to(gain.astype(jnp.float32), x.shape)).astype(x.dtype)
+    scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
+    return (wide * scale * jnp.broadcast_to(gain, x.shape)).astype(x.dtype), (x, gain, scale)
+
+
+def _backward(_eps: float, saved: tuple[Array, Array, Array], dout: Array) -> tuple[Array, Array]:
+    x, gain, scale = saved
+    unit, dout = x.astype(jnp.float32) * scale, dout.astype(jnp.float32)
+    gain, along = jnp.broadcast_to(gain, x.shape), dout * unit
+    dx = scale * (dout * gain - unit * jnp.mean(along * gain, axis=-1, keepdims=True))
+    return dx.astype(x.dtype), along.sum(tuple(range(x.ndim - 1)))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _normalize(x: Array, gain: Array, eps: float) -> Array:
+    """Autodiff would keep three arrays the size of `x` for the backward pass. This keeps `x`."""
+    return _forward(x, gain, eps)[0]
+
+
+_normalize.defvjp(_forward, _backward)
 
 
 class Norm(eqx.Module):
