@@ -60,14 +60,16 @@ def for_each_tile(
     num_rows: int,
     expected_rows: int,
     expert_size: int,
+    heights: list[int] | None = None,
 ) -> Carry:
     """Fold `body(experts, rows, carry)` over tiles that cover each expert's rows once. Idle experts get no tile.
 
     `experts` picks G experts and `rows` picks `[G, height]` of their rows. The tiles are shaped for `expected_rows`
     rows in all and weights of `expert_size` elements, but any routing of up to `num_rows` rows is covered.
+    `heights`, tallest first, replace the few that suit even loads.
     """
     num_experts = len(group_sizes)
-    heights = _heights(max(expected_rows, 1) / num_experts)
+    heights = heights or _heights(max(expected_rows, 1) / num_experts)
     lanes = max(1, min(_MAX_LANES, _MAX_WEIGHTS // expert_size, min(num_experts, expected_rows) // 4))
     tiles = _tiles(group_sizes, heights[0], lanes * math.ceil((num_experts + num_rows // heights[0]) / lanes))
     tiles = tiles.reshape(-1, lanes, 3)
