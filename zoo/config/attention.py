@@ -17,7 +17,7 @@ class QKNorm(StrEnum):
 
 @dataclass(frozen=True)
 class RopeConfig(Section):
-    """Rotary position embedding, with optional YaRN scaling."""
+    """Rotary position embedding, with optional YaRN or Llama 3 scaling."""
 
     prefix = "model.attention.rope."
 
@@ -41,9 +41,20 @@ class RopeConfig(Section):
     """Round the ends of the ramp between the two to whole dimensions."""
     amplitude: float = 1.0
     """Multiplies the cosines and sines (YaRN's attention factor)."""
+    llama3_factor: float | None = None
+    """Stretch the context this many times by Llama 3's rule; null is off."""
+    llama3_original_len: int = 8192
+    """Context length before that stretch."""
+    llama3_fast: float = 4.0
+    """Llama 3 keeps the frequencies that turn more often than this in the original context."""
+    llama3_slow: float = 1.0
+    """It fully stretches those that turn less often than this."""
 
     def validate(self) -> None:
         self.require_positive("yarn_factor", "yarn_original_len", "yarn_beta_fast", "yarn_beta_slow", "amplitude")
+        self.require_positive("llama3_factor", "llama3_original_len", "llama3_slow")
+        self.require(self.llama3_fast > self.llama3_slow, "llama3_fast", "set it above llama3_slow")
+        self.require(None in (self.yarn_factor, self.llama3_factor), "llama3_factor", "set it or yarn_factor to null")
         self.require(self.base > 1, "base", "set it above 1")
         self.require(0 <= self.fraction <= 1, "fraction", "set it between 0 and 1")
 

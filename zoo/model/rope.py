@@ -1,4 +1,4 @@
-"""Rotary position embedding (Su et al., 2021), with YaRN scaling (Peng et al., 2023)."""
+"""Rotary position embedding (Su et al., 2021), with YaRN (Peng et al., 2023) or Llama 3's scaling."""
 
 import math
 from typing import NamedTuple
@@ -47,4 +47,8 @@ def _frequencies(rope: RopeConfig, dim: int) -> np.ndarray:
         low, high = max(low, 0), min(high, dim - 1)
         stretched = np.clip((pair - low) / (high - low or 1e-3), 0, 1)
         frequencies *= 1 - stretched + stretched / rope.yarn_factor
+    if rope.llama3_factor is not None:
+        turns = rope.llama3_original_len * frequencies / (2 * math.pi)
+        kept = np.clip((turns - rope.llama3_slow) / (rope.llama3_fast - rope.llama3_slow), 0, 1)
+        frequencies *= kept + (1 - kept) / rope.llama3_factor
     return frequencies.astype(np.float32)
