@@ -1,35 +1,42 @@
 """The keys and values of the tokens so far, and attention over them."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from zoo.config import ModelConfig
+from zoo.kernels.stacks import times_transposed, to_bits, widened
 
-BLOCK = 128
+_BLOCK = 128
 _MASKED = -1e30
 
 
 class Cache(NamedTuple):
-    """Every layer's keys and values. The rows of a batch are padded on the left, so all write to the same slot."""
+    """Every layer's keys and values, as bits if they are bfloat16.
 
-    keys: Float[Array, "L B kv_heads slots D"]
-    values: Float[Array, "L B kv_heads slots Dv"]
+    The rows of a batch are padded on the left, so that all write to the same slot.
+    """
+
+    keys: Shaped[Array, "L B kv_heads slots D"]
+    values: Shaped[Array, "L B kv_heads Dv slots"]
 
     @staticmethod
     def empty(config: ModelConfig, batch: int, slots: int) -> "Cache":
-        shape, dtype = (config.num_layers, batch, config.attention.kv_heads, slots), config.dtype.value
-        return Cache(jnp.zeros((*shape, config.head_dim), dtype), jnp.zeros((*shape, config.value_dim), dtype))
+        heads = config.num_layers, batch, config.attention.kv_heads
+        shapes = (*heads, slots, config.head_dim), (*heads, config.value_dim, slots)
+        return Cache(*(to_bits(jnp.zeros(shape, config.dtype.value)) for shape in shapes))
 
     @property
     def slots(self) -> int:
         return self.keys.shape[3]
 
     def grown(self, slots: int) -> "Cache":
-        return jax.tree.map(lambda a: jnp.pad(a, [(0, 0)] * 3 + [(0, slots - self.slots), (0, 0)]), self)
+        heads, more = [(0, 0)] * 3, (0, slots - self.slots)
+        return Cache(jnp.pad(self.keys, [*heads, more, (0, 0)]), jnp.pad(self.values, [*heads, (0, 0), more]))
 
     def attend(
         self,
@@ -42,29 +49,41 @@ class Cache(NamedTuple):
         sinks: Float[Array, " heads"] | None,
     ) -> tuple[Float[Array, "B S heads Dv"], "Cache"]:
         """Store `k` and `v` from slot `start` on. Each query then sees the slots from `first` to its own."""
-        cache = jax.tree.map(
-            lambda old, new: lax.dynamic_update_slice(old, new.swapaxes(1, 2)[None], (layer, 0, 0, start, 0)),
-            self,
-            Cache(k, v),
+        q, k, v = lax.optimization_barrier((q, to_bits(k), to_bits(v)))  # fused into the writes, RoPE is not vectorised
+        cache = Cache(
+            lax.dynamic_update_slice(self.keys, k.transpose(0, 2, 1, 3)[None], (layer, 0, 0, start, 0)),
+            lax.dynamic_update_slice(self.values, v.transpose(0, 2, 3, 1)[None], (layer, 0, 0, 0, start)),
         )
-        batch, length, heads, _ = q.shape
-        q = q.reshape(batch, length, k.shape[2], -1, q.shape[-1])
+        batch, length = first.shape
+        size = math.gcd(length, _BLOCK)
+        q, first = (array.reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1) for array in (q, first))
+        starts = start + jnp.arange(0, length, size)
+        out = lax.map(lambda block: cache._read(layer, *block, sinks), (starts, first, q))
+        return out.swapaxes(0, 1).reshape(batch, length, *out.shape[3:]).astype(q.dtype), cache
+
+    def _read(self, layer: Array, start: Array, first: Array, q: Array, sinks: Array | None) -> Array:
+        """Attention for a block of queries, over only the blocks of slots that they see."""
+        (batch, length, heads, width), (kv_heads, value_width) = q.shape, self.values.shape[2:4]
+        # The heads that share keys are further rows of one product.
+        queries = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, width)
         own = start + jnp.arange(length)[None, :, None]
 
         def merge(block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            keys, values = (lax.dynamic_slice_in_dim(array[layer], block * BLOCK, BLOCK, 2) for array in cache)
-            slots = block * BLOCK + jnp.arange(BLOCK)[None, None]
-            seen = ((first[..., None] <= slots) & (slots <= own))[:, :, None, None]
-            logits = jnp.einsum("bshgd,bhkd->bshgk", q, keys, preferred_element_type=jnp.float32)
-            logits = jnp.where(seen, logits, -jnp.inf)
+            at = block * _BLOCK
+            keys = lax.dynamic_slice(self.keys, (layer, 0, 0, at, 0), (1, batch, kv_heads, _BLOCK, width))
+            values = lax.dynamic_slice(self.values, (layer, 0, 0, 0, at), (1, batch, kv_heads, value_width, _BLOCK))
+            slots = at + jnp.arange(_BLOCK)[None, None]
+            mask = jnp.where((first[..., None] <= slots) & (slots <= own), 0, -jnp.inf)
+            logits = times_transposed(queries, keys[0])
+            logits = (logits.reshape(batch, heads, length, _BLOCK) + mask[:, None]).reshape(logits.shape)
             top = jnp.maximum(sums[0], logits.max(-1, keepdims=True))
             shares, decay = jnp.exp(logits - top), jnp.exp(sums[0] - top)
-            out = jnp.einsum("bshgk,bhkd->bshgd", shares, values.astype(jnp.float32))
+            out = times_transposed(shares, values[0])
             return top, decay * sums[1] + shares.sum(-1, keepdims=True), decay * sums[2] + out
 
         # A sink is one more logit, with no value. Without one, this logit is too low to take any share.
-        sink = _MASKED if sinks is None else sinks.astype(jnp.float32).reshape(*q.shape[2:4], 1)
-        top = jnp.broadcast_to(sink, (*q.shape[:4], 1))
-        sums = top, jnp.ones_like(top), jnp.zeros((*q.shape[:4], v.shape[-1]))
-        _, total, out = lax.fori_loop(first.min() // BLOCK, (start + length - 1) // BLOCK + 1, merge, sums)
-        return (out / total).astype(q.dtype).reshape(batch, length, heads, -1), cache
+        sink = _MASKED if sinks is None else widened(sinks)[None, :, None]
+        top = jnp.broadcast_to(sink, (batch, heads, length)).reshape(batch, kv_heads, -1, 1)
+        sums = top, jnp.ones_like(top), jnp.zeros((*top.shape[:3], value_width))
+        _, total, out = lax.fori_loop(first.min() // _BLOCK, (start + length - 1) // _BLOCK + 1, merge, sums)
+        return (out / total).reshape(batch, heads, length, -1).swapaxes(1, 2)

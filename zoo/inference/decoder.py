@@ -1,26 +1,30 @@
 """The forward pass, a few tokens at a time."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
+from zoo.config import ModelConfig
 from zoo.inference.cache import Cache
+from zoo.inference.layers import layer_of
+from zoo.kernels.stacks import CPU_OPTIONS, on_one_cpu, times_transposed, view_bits
 from zoo.mesh import constrain
 from zoo.model import Transformer
 from zoo.model.block import Block
 from zoo.model.rope import Rotation
 from zoo.model.sharding import gathered
 from zoo.model.transformer import layer_runs, layer_settings
-from zoo.moe.mlp import is_experts
 
-_CHUNK, _SHORT_PROMPT, _MIN_SLOTS = 512, 16, 1024
+_CHUNK_TOKENS, _SHORT_PROMPT = 512, 16
+# The cache doubles from this size. Its empty part takes memory but no time.
+_MIN_SLOTS = 1024
 
 
 class Decoder:
@@ -30,11 +34,12 @@ class Decoder:
 
     def __init__(self, model: Transformer, prompts: Sequence[Sequence[int]]) -> None:
         longest = max(map(len, prompts))
-        self._model, self._filled = model, 0
+        self._model = eqx.tree_at(lambda m: m.runs, model, jax.tree.map(view_bits, model.runs))
+        self._output, self._filled = view_bits(model.output_matrix), 0
+        self._advance = _advance_on_cpu if on_one_cpu(model.embedding) else _advance_elsewhere
         self._padding = np.array([longest - len(prompt) for prompt in prompts], np.int32)
         tokens = np.array([[-1] * (longest - len(prompt)) + list(prompt) for prompt in prompts], np.int32)
-        # A short prompt is read in less time than a second program takes to compile.
-        chunk = 1 if longest <= _SHORT_PROMPT else min(_CHUNK, model.config.max_seq_len or _CHUNK)
+        chunk = _chunk_for(longest, len(prompts), model.config)
         self._cache = _empty_cache(model.config, len(prompts), _slots_for(longest + -longest % chunk))
         for start in range(0, longest, chunk):
             self._read(tokens[:, start : start + chunk], chunk)
@@ -48,20 +53,33 @@ class Decoder:
     def _read(self, tokens: Int[np.ndarray, "B count"], chunk: int) -> None:
         count = tokens.shape[1]
         tokens = np.pad(tokens, [(0, 0), (0, chunk - count)], constant_values=-1)
-        logits, self._cache = advance(self._model, self._cache, tokens, self._padding, self._filled, count)
+        logits, self._cache = self._advance(
+            self._model, self._output, self._cache, tokens, self._padding, self._filled, count
+        )
         self.logits, self._filled = np.asarray(logits), self._filled + count
 
 
+def _chunk_for(longest: int, batch: int, config: ModelConfig) -> int:
+    """How many tokens of each prompt to read at once. Either size compiles once, whatever the prompts' lengths."""
+    if longest <= _SHORT_PROMPT:  # read in less time than a second program takes to compile
+        return 1
+    return _power_of_two(max(_SHORT_PROMPT, min(_CHUNK_TOKENS // batch, config.max_seq_len or _CHUNK_TOKENS)))
+
+
 def _slots_for(length: int) -> int:
-    return max(_MIN_SLOTS, 1 << (length - 1).bit_length())
+    return max(_MIN_SLOTS, _power_of_two(length))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 _empty_cache = jax.jit(lambda *args: constrain(Cache.empty(*args), P()), static_argnums=(0, 1, 2))
 
 
-@partial(jax.jit, donate_argnames="cache")
-def advance(
+def _advance(
     model: Transformer,
+    output_matrix: Shaped[Array, "V H"],
     cache: Cache,
     tokens: Int[Array, "B S"],
     padding: Int[Array, " B"],
@@ -77,21 +95,18 @@ def advance(
     ) -> tuple[tuple[Array, Cache], None]:
         (x, cache), (index, number, window, rotates) = carry, scanned
         attend = partial(cache.attend, number, start, jnp.maximum(padding[:, None], slots - window + 1))
-        x, _, cache = _layer_of(blocks, index)(x, tokens >= 0, rotation.only_if(rotates), attend)
+        # Of the last layer's output, only one token's is read: the others need no experts.
+        real = (tokens >= 0) & ((number < config.num_layers - 1) | (slots == start + count - 1))
+        x, _, cache = layer_of(blocks, index)(x, real, rotation.only_if(rotates), attend)
         return (x, cache), None
 
     x = model.embed(jnp.maximum(tokens, 0))
     for blocks, run in zip(model.runs, layer_runs(config), strict=True):
         scanned = jnp.arange(len(run)), jnp.array(run), *layer_settings(config, run)
         (x, cache), _ = lax.scan(partial(layer, blocks), (x, cache), scanned)
-    return constrain((model.logits(gathered(model.final_norm)(x[:, count - 1])), cache), P())
+    logits = times_transposed(gathered(model.final_norm)(x[:, count - 1]), output_matrix)
+    return constrain((config.logit_multiplier * logits, cache), P())
 
 
-def _layer_of(blocks: Block, index: Int[Array, ""]) -> Block:
-    block = gathered(jax.tree.map(lambda array: array[index], blocks))
-    # Dropping tokens would make a prompt's result depend on its batch.
-    return jax.tree.map(
-        lambda node: dataclasses.replace(node, capacity_factor=None) if is_experts(node) else node,
-        block,
-        is_leaf=is_experts,
-    )
+_advance_on_cpu = jax.jit(_advance, donate_argnames="cache", compiler_options=CPU_OPTIONS)
+_advance_elsewhere = jax.jit(_advance, donate_argnames="cache")
