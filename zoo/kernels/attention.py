@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from zoo.mesh import per_shard
 
-_BLOCK = 128
+_BLOCK = 256
 _MASKED = -1e30
 
 
