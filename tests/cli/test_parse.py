@@ -118,13 +118,14 @@ def test_the_command_line_wins_over_the_file_and_both_count_as_set(tmp_path, tin
     (tmp_path / "my.yaml").write_text("trainer: {steps: 5, seed: 2}")
     config, keys = parse(RunConfig, ["--trainer.steps=6", f"--config={tmp_path}/my.yaml"], default_config="tiny")
     assert config == RunConfig(trainer=TrainerConfig(steps=6, seed=2))
-    assert keys == {"trainer.steps", "trainer.seed"}
+    assert keys == {"trainer.steps": 6, "trainer.seed": 2}
 
 
 def test_the_default_preset_applies_but_does_not_count_as_set(tiny_preset):
     config, keys = parse(RunConfig, [], default_config="tiny")
-    assert (config.model.hidden_dim, keys) == (64, frozenset())
-    assert parse(RunConfig, ["--config", "tiny"]) == (config, {"model.hidden_dim", "data.tokenizer", "data.seq_len"})
+    assert (config.model.hidden_dim, keys) == (64, {})
+    chosen = {"model.hidden_dim": 64, "data.tokenizer": "bytes", "data.seq_len": 9}
+    assert parse(RunConfig, ["--config", "tiny"]) == (config, chosen)
 
 
 def test_init_sets_aside_the_default_presets_model_and_tokenizer(tiny_preset):

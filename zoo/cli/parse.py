@@ -30,11 +30,13 @@ T = TypeVar("T", bound=Section)
 
 def parse(
     cls: type[T], argv: Sequence[str] | None = None, *, default_config: str | None = None, positional: str | None = None
-) -> tuple[T, frozenset[str]]:
-    """The config, and the dotted keys that the user set with `--config` or on the command line.
+) -> tuple[T, dict[str, Any]]:
+    """The config, and what the user set with `--config` or on the command line, by dotted key.
 
     `default_config` names the preset that stands in for a missing `--config`. `positional` names a
     `tuple[str, ...]` field that takes the bare arguments. `--help` prints and exits.
+
+    With `init`, the `model.*` settings are in the second result alone: only the source can say if they are valid.
     """
     settings = settings_of(cls)
     words = _split(sys.argv[1:] if argv is None else argv, settings, positional)
@@ -47,9 +49,11 @@ def parse(
         chosen[key] = texts if key == positional else _decode_words(key, settings[key], texts)
     if positional and not chosen.get(positional) and not isinstance(settings[positional].default, tuple):
         raise ZooError(f"{positional.upper()} is missing: give at least one, or see --help")
-    if chosen.get("init") is not None:  # the source brings its own architecture and tokenizer
-        preset = {key: value for key, value in preset.items() if not key.startswith(("model.", "data.tokenizer"))}
-    return build_config(cls, preset | chosen), frozenset(chosen)
+    values = preset | chosen
+    if chosen.get("init") is not None:  # the source brings its own architecture and tokenizer, and needs a gentler rate
+        unsuited = {"data.tokenizer", "optimizer.learning_rate"} - chosen.keys()
+        values = {key: value for key, value in values.items() if key not in unsuited and not key.startswith("model.")}
+    return build_config(cls, values), chosen
 
 
 def _split(argv: Sequence[str], settings: Mapping[str, Setting], positional: str | None) -> dict[str, list[str]]:

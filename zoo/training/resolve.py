@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +14,13 @@ from zoo.errors import ZooError
 from zoo.mesh import batch_shards
 from zoo.model import Transformer
 from zoo.moe import MoEBackend, resolve_backend
+from zoo.training.adopt import adopt, initial_weights, stated
 from zoo.training.folder import Record, RunFolder
 from zoo.training.schedule import peak_rate
 from zoo.training.source import Source, open_source
 
 log = logging.getLogger("zoo")
 
-# Model settings that say how to run or train the weights, not what function they stand for.
-_TRAINING_SETTINGS = (
-    *("dtype", "remat", "z_loss_weight", "max_seq_len", "moe.backend", "moe.matmul", "moe.capacity_factor"),
-    *(f"moe.router.{name}" for name in ("balancing", "balance_weight", "bias_rate", "z_loss_weight")),
-)
 # Settings that leave the run the same run. The text and the tokenizer are compared by content, not by path.
 _FREE_ON_RESUME = (
     *("run_dir", "mesh.", "distributed.", "model.remat", "model.moe.backend", "model.moe.matmul"),
@@ -42,27 +38,30 @@ class Resolved(NamedTuple):
 
 
 def resolve(config: RunConfig, chosen: Collection[str] | None, stored: Record | None = None) -> Resolved:
-    """Fill in what the tokenizer, `init` or a `stored` run decides. `chosen` holds the keys that the user set."""
-    settings = config.flat()
+    """Fill in what the tokenizer, `init` or a `stored` run decides.
+
+    `chosen` holds the keys that the user set. As a mapping it also gives their values, which need only suit `init`.
+    """
+    settings = config.flat() | (dict(chosen) if isinstance(chosen, Mapping) else {})
     if chosen is None:
         chosen = [key for key, default in RunConfig().flat().items() if settings[key] != default]
     user_model = {key.removeprefix("model."): settings[key] for key in chosen if key.startswith("model.")}
-    config = config.updated(
-        {key: _absolute(settings[key]) for key in ("init", "data.train", "data.mixture", "data.validation")}
-    )
+    paths = ("init", "data.train", "data.mixture", "data.validation")
+    config = config.updated({key: _absolute(value) for key, value in config.flat().items() if key in paths})
 
-    model, tokenizer, generation = config.model, None, {}
+    model, tokenizer, generation, source = config.model, None, {}, None
     if config.init is not None and stored is not None:  # the source may have moved on, or gone
         fresh = {
             key: value
             for key, value in ModelConfig().flat().items()
             if key.startswith(("moe.backend", "moe.matmul", "remat"))
         }
-        model, generation = stored.config.model.updated(fresh | user_model), stored.generation
+        model, generation = stored.config.model.updated(fresh | stated(user_model)), stored.generation
         tokenizer = RunFolder(config.run_dir).tokenizer()
     elif config.init is not None:
         source = open_source(config.init)
-        model, tokenizer, generation = _adopt(source, user_model, config.init), source.tokenizer(), source.generation
+        model = adopt(source.config, user_model, config.init)
+        tokenizer, generation = source.tokenizer(), source.generation
         if tokenizer is None and config.data.tokenizer is None:
             raise ZooError(f"init {config.init} has no tokenizer: set data.tokenizer")
     if tokenizer is None or config.data.tokenizer is not None:
@@ -87,7 +86,8 @@ def resolve(config: RunConfig, chosen: Collection[str] | None, stored: Record | 
     config = config.updated(
         {"optimizer.learning_rate": peak_rate(config), "data.tokenizer": spec if spec == "bytes" else _absolute(spec)}
     )
-    return Resolved(config, tokenizer, generation or {"eos_token_id": tokenizer.eos_id}, lambda: _first_model(config))
+    generation = generation or {"eos_token_id": tokenizer.eos_id}
+    return Resolved(config, tokenizer, generation, lambda: _first_model(config, source))
 
 
 def check_mesh(config: RunConfig) -> MoEBackend:
@@ -134,36 +134,11 @@ def continued(config: RunConfig, stored: RunConfig, step: int) -> RunConfig:
     )
 
 
-def _adopt(source: Source, user_model: dict[str, Any], name: str) -> ModelConfig:
-    """The source's architecture with the user's training settings, upcycled if they ask a dense source for experts."""
-    architecture = {
-        key: value for key, value in user_model.items() if key not in _TRAINING_SETTINGS and value is not None
-    }
-    model = source.config
-    if not model.moe_layers and any(
-        key.startswith("moe.") and value != model.flat()[key] or key == "moe.num_experts"
-        for key, value in architecture.items()
-    ):
-        from zoo.hub.upcycle import upcycled_config
-
-        model = upcycled_config(model, architecture)
-    actual = model.flat()
-    for key, value in architecture.items():
-        if value != actual[key]:
-            raise ZooError(f"model.{key} is {show(value)}, but init {name} has {show(actual[key])}: leave it out")
-    return model.updated({key: value for key, value in user_model.items() if key in _TRAINING_SETTINGS})
-
-
-def _first_model(config: RunConfig) -> Transformer:
+def _first_model(config: RunConfig, source: Source | None) -> Transformer:
     key = jax.random.key(config.trainer.seed)
     if config.init is None:
         return Transformer.init(config.model, key)
-    source = open_source(config.init)
-    if source.config.moe_layers == config.model.moe_layers:
-        return source.load(config.model, "float32")
-    from zoo.hub.upcycle import upcycle
-
-    return upcycle(source.load(source.config, "float32"), config.model, key)
+    return initial_weights(source or open_source(config.init), config.model, key)
 
 
 def _absolute(name: Any) -> Any:
