@@ -1,5 +1,7 @@
 """`moe_mlp`: choose a backend, and run it on each device's part of the tokens."""
 
+import math
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
@@ -9,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Integer
 from zoo.config import GroupedMatmul, MoEBackend
 from zoo.errors import ZooError
 from zoo.kernels.grouped_matmul import Product
-from zoo.mesh import EXPERT, axis_size, per_shard
+from zoo.mesh import DATA, EXPERT, axis_size, per_shard
 from zoo.moe import local, parallel
 from zoo.moe.activation import Activation, swiglu
 from zoo.moe.dispatch import count_assignments
@@ -24,10 +26,12 @@ def resolve_backend(
     """The backend that runs on the current mesh, or a `ZooError` that names a setting which would."""
     devices = axis_size(EXPERT)
     if num_experts % devices:
-        sizes = ", ".join(str(size) for size in range(1, num_experts + 1) if num_experts % size == 0)
-        raise ZooError(
-            f"{num_experts} experts do not divide over mesh.expert {devices}: set mesh.expert to one of {sizes}"
-        )
+        total = devices * axis_size(DATA)
+        fits = math.gcd(num_experts, total)
+        remedy = f"--mesh.data {total // fits} --mesh.expert {fits}"
+        if fits == 1 and (backend.expert_parallel or capacity_factor is not None):
+            remedy = f"--model.moe.num_experts {math.ceil(num_experts / devices) * devices}"
+        raise ZooError(f"{num_experts} experts do not divide over mesh.expert {devices}: use {remedy}")
     if devices == 1 and capacity_factor is not None:
         raise ZooError(
             "capacity_factor applies only with mesh.expert above 1, and it is 1: set capacity_factor to null"
@@ -38,7 +42,10 @@ def resolve_backend(
         # Per token, the ring moves D - 1 rows each way and the all-to-all K (D - 1) / D.
         return MoEBackend.RING if top_k >= devices else MoEBackend.RAGGED_ALL_TO_ALL
     if backend.expert_parallel and devices == 1:
-        raise ZooError(f"backend {backend} needs an expert axis, and mesh.expert is 1: raise it, or use backend auto")
+        raise ZooError(
+            f"backend {backend} needs an expert axis, and mesh.expert is 1: use backend auto, or set mesh.expert to "
+            f"2 or more devices that divide the {num_experts} experts"
+        )
     if not backend.expert_parallel and devices > 1:
         raise ZooError(
             f"backend {backend} is local, and mesh.expert is {devices}: use backend auto, ring or ragged_all_to_all"
@@ -93,7 +100,7 @@ def moe_mlp(
             case MoEBackend.FUSED | MoEBackend.AUTO:
                 y = fused(x, choices, weights, held)
             case MoEBackend.RING:
-                y = parallel.ring(x, choices, weights, held)
+                y = parallel.ring(x, choices, weights, held, capacity)
             case MoEBackend.RAGGED_ALL_TO_ALL:
                 y = parallel.ragged_all_to_all(x, choices, weights, held, capacity)
         return y if b_down is None else y + _down_bias(choices, weights, b_down).astype(y.dtype)

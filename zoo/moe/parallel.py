@@ -2,27 +2,43 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from zoo.mesh import DATA, EXPERT, axis_size
-from zoo.moe.dispatch import count_assignments, gather_sum, gather_tokens, sort_by_expert
+from zoo.mesh import EXPERT, axis_size, batch_shards
+from zoo.moe.dispatch import Dispatch, count_assignments, gather_sum, gather_tokens, scatter_sum, sort_by_expert, take
 from zoo.moe.exchange import exchange, plan_exchange
 from zoo.moe.experts import Experts
-from zoo.moe.fused import fused
+from zoo.moe.rounds import round_rows, sum_rounds, within_round
 
 
 def ring(
-    x: Float[Array, "T H"], choices: Int[Array, "T K"], weights: Float[Array, "T K"], experts: Experts
+    x: Float[Array, "T H"],
+    choices: Int[Array, "T K"],
+    weights: Float[Array, "T K"],
+    experts: Experts,
+    capacity: int | None,
 ) -> Float[Array, "T H"]:
+    share, most = choices.size, most_rows(choices.size, lax.axis_size(EXPERT), experts.count, capacity)
+    length = round_rows(share, most)
     x, choices, weights = lax.all_gather((x, choices, weights), EXPERT, tiled=True)
     mine = choices // experts.count == lax.axis_index(EXPERT)
-    local_choices = jnp.where(mine, choices % experts.count, experts.count)
-    y = fused(x, local_choices, weights, _filled(experts, 1 / lax.axis_size(EXPERT)))
-    return lax.psum_scatter(y, EXPERT, tiled=True)
+    dispatch = sort_by_expert(jnp.where(mine, choices % experts.count, experts.count), experts.count)
+
+    def one_round(index: Array, dispatch: Dispatch, inputs: Any) -> Array:
+        (x, weights, experts), sizes = inputs, dispatch.group_sizes
+        _, sizes = within_round(jnp.cumsum(sizes) - sizes, sizes, index, length)
+        ids = dispatch.sorted_assignment_ids.at[index * length + jnp.arange(length)].get(mode="clip")
+        part = Dispatch(ids // weights.shape[1], ids, dispatch.dispatch_positions, sizes)
+        rows = take(x.astype(jnp.float32), part.token_ids_sort).astype(x.dtype)  # float32 for the gradient's sum
+        return jax.checkpoint(scatter_sum, prevent_cse=False)(_through(experts, rows, sizes, share), weights, part)
+
+    count = -(-dispatch.group_sizes.sum() // length) if length < most else None
+    return lax.psum_scatter(sum_rounds(one_round, count, dispatch, (x, weights, experts)), EXPERT, tiled=True)
 
 
 def ragged_all_to_all(
@@ -33,18 +49,35 @@ def ragged_all_to_all(
     capacity: int | None,
 ) -> Float[Array, "T H"]:
     devices = lax.axis_size(EXPERT)
+    share, most = choices.size, most_rows(choices.size, devices, experts.count, capacity)
+    length = round_rows(share, most)
     dispatch = sort_by_expert(choices, devices * experts.count)
-    there, back = plan_exchange(lax.all_gather(dispatch.group_sizes, EXPERT), lax.axis_index(EXPERT))
-    length = receive_buffer_rows(choices.size, devices, experts.count, capacity)
-    most = min(length, choices.size)
-    rows = exchange(gather_tokens(x, dispatch), there, back, length, most)
-    group_sizes = there.recv_sizes.reshape(devices, -1).sum(0)
-    experts = _filled(experts, most / length)
-    rows = experts.down(experts.activate(experts.up(rows, group_sizes)), group_sizes)
-    return gather_sum(exchange(rows, back, there, choices.size, most), weights, dispatch.dispatch_positions)
+    counts = lax.all_gather(dispatch.group_sizes, EXPERT)
+
+    def one_round(index: Array, indices: tuple[Dispatch, Array], inputs: Any) -> Array:
+        (dispatch, counts), (x, weights, experts) = indices, inputs
+        there, back = plan_exchange(counts, lax.axis_index(EXPERT), index, length)
+        rows = exchange(gather_tokens(x, dispatch), there, back, length)
+        rows = _through(experts, rows, there.recv_sizes.reshape(devices, -1).sum(0), share)
+        rows = exchange(rows, back, there, share)
+        return jax.checkpoint(gather_sum, prevent_cse=False)(rows, weights, dispatch.dispatch_positions)
+
+    # A round holds collectives, so every device of the mesh takes as many as the busiest needs.
+    busiest = lax.pmax(counts.sum(0).reshape(devices, -1).sum(1).max(), jax.sharding.get_abstract_mesh().manual_axes)
+    count = -(-busiest // length) if length < most else None
+    return sum_rounds(one_round, count, (dispatch, counts), (x, weights, experts))
 
 
-def receive_buffer_rows(assignments: int, devices: int, local_experts: int, capacity: int | None) -> int:
+def _through(experts: Experts, rows: Float[Array, "M H"], sizes: Int[Array, " E"], share: int) -> Float[Array, "M H"]:
+    """Sorted rows through their experts. About `share` of them are real."""
+    product = dataclasses.replace(experts.product, fill=min(share / len(rows), 1))
+    experts = dataclasses.replace(experts, product=product)
+    # Here and around the combine, a checkpoint keeps float32 copies of the rows out of the saved activations.
+    hidden = jax.checkpoint(lambda w13_out: experts.activate(w13_out), prevent_cse=False)(experts.up(rows, sizes))
+    return experts.down(hidden, sizes)
+
+
+def most_rows(assignments: int, devices: int, local_experts: int, capacity: int | None) -> int:
     """The most rows that one device can receive, when each device has this many assignments."""
     return min(devices * assignments, local_experts * (capacity or devices * assignments))
 
@@ -66,10 +99,7 @@ def drop_overflow(choices: Int[Array, "T K"], num_experts: int, capacity: int) -
 
 def count_dropped(choices: Int[Array, "T K"], num_experts: int, capacity_factor: float) -> Int[Array, ""]:
     """How many of the whole mesh's assignments `drop_overflow` drops. Call it outside `shard_map`."""
-    groups = choices.reshape(axis_size(DATA), -1, choices.shape[1])
+    choices = jnp.pad(choices, [(0, -len(choices) % batch_shards()), (0, 0)], constant_values=num_experts)
+    groups = choices.reshape(batch_shards() // axis_size(EXPERT), -1, choices.shape[1])
     counts = jax.vmap(lambda group: count_assignments(group, num_experts))(groups)
     return jnp.maximum(counts - expert_capacity(capacity_factor, groups[0].size, num_experts), 0).sum()
-
-
-def _filled(experts: Experts, fill: float) -> Experts:
-    return dataclasses.replace(experts, product=dataclasses.replace(experts.product, fill=fill))
