@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from zoo.config import Optimizer, OptimizerConfig
 from zoo.model import Transformer
+from zoo.model.sharding import per_matrix
 from zoo.moe import pack_experts, unpack_experts
 
 
@@ -35,7 +36,7 @@ def apply_gradients(
     matrices, rest = _split(config, unpack_experts(grads))
     rest, adam_state = adam.update(rest, state.adam)
     matrices, muon_state = momentum.update(matrices, state.muon)
-    updates = pack_experts(eqx.combine(jax.tree.map(_orthogonalize, matrices), rest), model)
+    updates = pack_experts(eqx.combine(per_matrix(_orthogonalize, matrices), rest), model)
 
     def step(path: tuple[Any, ...], weight: Array, update: Array) -> Array:
         # The selection bias has no gradient and is no matrix, so nothing here moves it.
