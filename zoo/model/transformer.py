@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Integer, PRNGKeyArray
 
 from zoo.config import ModelConfig
 from zoo.errors import ZooError
-from zoo.kernels.attention import causal_attention
+from zoo.kernels.flash import packed_attention
 from zoo.mesh import constrain, split_batch
 from zoo.model.block import Block
 from zoo.model.norm import Norm
@@ -87,13 +87,13 @@ class Transformer(eqx.Module):
         positions = jnp.arange(tokens.shape[1])[None]
         starts = jnp.where(segments != jnp.roll(segments, 1, axis=1), positions, 0)
         segment_starts, rotation = lax.cummax(starts, axis=1), Rotation.at(positions, config)
+        windows = {config.window(layer) for layer in range(config.num_layers)}
 
         def layer(x: Array, scanned: tuple[Block, Array, Array]) -> tuple[Array, Routing | None]:
             block, window, rotates = scanned
-            first = jnp.maximum(segment_starts, positions - window + 1)
 
             def attend(q: Array, k: Array, v: Array, sinks: Array | None) -> tuple[Array, Any]:
-                return causal_attention(q, k, v, first, sinks), None
+                return packed_attention(q, k, v, segment_starts, sinks, window, windows), None
 
             x, routing, _ = gathered(block)(split_batch(x), segments > 0, rotation.only_if(rotates), attend)
             return split_batch(x), routing
