@@ -50,8 +50,8 @@ def _kth_largest(values: Float[Array, "parts L T E"], k: Int[Array, "L 1"]) -> F
     keys = jnp.where(bits >= sign, ~bits, bits | sign)  # these order as the floats do
 
     def try_bit(step: Array, found: Array) -> Array:
-        trial = found | (sign >> step.astype(jnp.uint32))
+        trial = found | (sign >> jnp.uint32(step))
         return jnp.where((keys >= trial[None, :, None]).sum((0, 2)) >= k, trial, found)
 
-    found = lax.fori_loop(jnp.int32(0), 32, try_bit, jnp.zeros(values.shape[1::2], jnp.uint32))
+    found = lax.fori_loop(0, 32, try_bit, jnp.zeros(values.shape[1::2], jnp.uint32))
     return lax.bitcast_convert_type(jnp.where(found >= sign, found ^ sign, ~found), jnp.float32)
