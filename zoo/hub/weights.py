@@ -1,6 +1,7 @@
 """A checkpoint's tensors as a `Transformer`."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,6 +19,9 @@ from zoo.model import Transformer
 from zoo.model.transformer import layer_runs
 from zoo.moe import ExpertWeights, MoEExpertMlp, unpack_experts
 from zoo.moe.mlp import is_experts
+
+# Most of a load is page faults, which threads overlap. Each holds a few copies of one expert.
+_THREADS = 4
 
 
 def abstract_model(config: ModelConfig, dtype: str) -> Transformer:
@@ -88,11 +92,14 @@ def read_model(like: Transformer, tensors: Tensors, names: Names) -> Transformer
         parts = [part for part, _ in arrays_by_path(shapes)]
         shards = [Shards(leaf) for leaf in jax.tree.leaves(experts)]
         pack = jax.jit(lambda weights: jax.tree.leaves(experts.repacked(weights)))
-        for at in np.ndindex(shapes.w_down.shape[:2]):
+
+        def read_expert(at: tuple[int, ...]) -> None:
             if any(shard.wants(at) for shard in shards):
                 weights = ExpertWeights(**{part: read(f"mlp.experts.{part}", run[at[0]], at[1]) for part in parts})
                 for shard, packed in zip(shards, pack(weights), strict=True):
                     shard.fill(at, np.asarray(packed))
+
+        list(pool.map(read_expert, np.ndindex(shapes.w_down.shape[:2])))
         return jax.tree.unflatten(jax.tree.structure(experts), [shard.finish() for shard in shards])
 
     def read_node(keys: Any, node: Any) -> Any:
@@ -103,10 +110,10 @@ def read_model(like: Transformer, tensors: Tensors, names: Names) -> Transformer
         if not path.startswith("runs."):
             shards.fill((), read(path, None))
         elif (path := dotted(keys[2:])) in names:
-            for n, layer in enumerate(runs[keys[1].idx]):
-                shards.fill((n,), read(path, layer))
+            run = runs[keys[1].idx]
+            list(pool.map(lambda n: shards.fill((n,), read(path, run[n])), range(len(run))))
         return shards.finish()
 
-    # Each process packs the experts that it holds on its own, outside the mesh.
-    with progress, jax.set_mesh(None):
+    # Each process packs the experts that it holds on its own, outside the mesh, which the threads do not inherit.
+    with progress, ThreadPoolExecutor(_THREADS) as pool:
         return jax.tree.map_with_path(read_node, like, is_leaf=is_experts)

@@ -13,5 +13,5 @@ from zoo.hub.families.qwen3_moe import QWEN3_MOE
 # Where several fit a model equally well, export takes the first.
 FAMILIES = {
     family.model_type: family
-    for family in (QWEN3_MOE, MIXTRAL, QWEN2_MOE, OLMOE, GRANITEMOE, GLM4_MOE, DEEPSEEK_V3, GPT_OSS, LLAMA)
+    for family in (LLAMA, QWEN3_MOE, MIXTRAL, QWEN2_MOE, OLMOE, GRANITEMOE, GLM4_MOE, DEEPSEEK_V3, GPT_OSS)
 }
