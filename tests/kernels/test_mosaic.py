@@ -7,10 +7,10 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from tests.kernels.cases import product_and_gradients, product_problem
 from zoo.config import GroupedMatmul
 from zoo.errors import ZooError
 from zoo.kernels import mosaic
-from zoo.kernels.grouped_matmul import grouped_matmul
 from zoo.kernels.mosaic import Tiles
 
 same = partial(np.testing.assert_array_equal, strict=True)
@@ -43,20 +43,6 @@ def interpreter(monkeypatch):
         yield
 
 
-def problem(sizes, num_rows, k, n):
-    """Operands, NaN wherever unused, and NumPy's results. Small integers make every sum exact in float32."""
-    rng = np.random.default_rng(0)
-    shapes = (num_rows, k), (len(sizes), k, n), (num_rows, n)
-    lhs, weights, grads = (rng.integers(-4, 9, shape).astype(np.float32) for shape in shapes)
-    lhs[sum(sizes) :] = grads[sum(sizes) :] = weights[np.equal(sizes, 0)] = np.nan
-    out, lhs_grads, weight_grads = map(np.zeros_like, (grads, lhs, weights))
-    for expert, rows in enumerate(np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])):
-        out[rows] = lhs[rows] @ weights[expert]
-        lhs_grads[rows] = grads[rows] @ weights[expert].T
-        weight_grads[expert] = lhs[rows].T @ grads[rows]
-    return [jnp.asarray(array.astype(jnp.bfloat16)) for array in (lhs, weights, grads, out, lhs_grads, weight_grads)]
-
-
 def lower_for_cuda(num_rows, k, n, num_experts, dtype=jnp.bfloat16, **options):
     def products(lhs, weights, grads, sizes):
         return (
@@ -72,33 +58,27 @@ def lower_for_cuda(num_rows, k, n, num_experts, dtype=jnp.bfloat16, **options):
 
 @cases
 def test_forward_product_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
-    lhs, weights, _, out, _, _ = problem(sizes, num_rows, k, n)
+    lhs, weights, _, out, _, _ = product_problem(sizes, num_rows, k, n)
     same(jax.jit(partial(mosaic.gmm, tiles=tiles))(lhs, weights, jnp.int32(sizes)), out)
 
 
 @cases
 def test_input_gradient_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
-    _, weights, grads, _, lhs_grads, _ = problem(sizes, num_rows, k, n)
+    _, weights, grads, _, lhs_grads, _ = product_problem(sizes, num_rows, k, n)
     same(jax.jit(partial(mosaic.gmm, transposed=True, tiles=tiles))(grads, weights, jnp.int32(sizes)), lhs_grads)
 
 
 @cases
 def test_weight_gradient_matches_numpy(interpreter, sizes, num_rows, k, n, tiles):
-    lhs, _, grads, _, _, weight_grads = problem(sizes, num_rows, k, n)
+    lhs, _, grads, _, _, weight_grads = product_problem(sizes, num_rows, k, n)
     same(jax.jit(partial(mosaic.tgmm, tiles=tiles))(lhs, grads, jnp.int32(sizes)), weight_grads)
 
 
 def test_gradients_through_grouped_matmul_match_numpy(interpreter):
     sizes = [70, 0, 67]
-    lhs, weights, grads, *expected = problem(sizes, 150, 64, 128)
-
-    @jax.jit
-    def value_and_gradients(lhs, weights, sizes):
-        product = partial(grouped_matmul, group_sizes=sizes, implementation=GroupedMatmul.MOSAIC)
-        out, pullback = jax.vjp(product, lhs, weights)
-        return out, *pullback(grads)
-
-    for result, reference in zip(value_and_gradients(lhs, weights, jnp.int32(sizes)), expected, strict=True):
+    lhs, weights, grads, *expected = product_problem(sizes, 150, 64, 128)
+    results = product_and_gradients(GroupedMatmul.MOSAIC, lhs, weights, grads, jnp.int32(sizes))
+    for result, reference in zip(results, expected, strict=True):
         same(result, reference)
 
 

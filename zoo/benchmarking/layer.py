@@ -19,10 +19,11 @@ from jaxtyping import Array, Int
 from zoo.config import DType, GroupedMatmul, ModelConfig, MoEBackend
 from zoo.errors import ZooError
 from zoo.kernels.batched import padded_rows
-from zoo.mesh import constrain, split_batch
+from zoo.mesh import EXPERT, axis_size, batch_shards, constrain, split_batch
 from zoo.model.block import init_experts
 from zoo.moe import MoEExpertMlp, resolve_backend
-from zoo.moe.reference import reference_moe, relative_error
+from zoo.moe.activation import Activation
+from zoo.moe.reference import reference_moe
 
 # The reference runs every token through every expert, so the check follows this many of the tokens.
 CHECKED_TOKENS = 1024
@@ -93,11 +94,17 @@ def measure_backends(
         names = {"backend": backend.value, "matmul": matmul.value}
         try:
             resolve_backend(backend, shape.num_experts, shape.top_k)
+            if matmul is GroupedMatmul.MOSAIC and jax.default_backend() != "gpu":
+                raise ZooError(f"the mosaic kernels need a Hopper GPU, and this is a {jax.default_backend().upper()}")
             config = model.updated({"moe.backend": backend, "moe.matmul": matmul, "moe.capacity_factor": None})
             for row in _measure(shape, config, budget):
                 yield names | row | ({"dense_share": row["flops_per_s"] / peak} if row["status"] == "ok" else {})
         except (ZooError, jax.errors.JaxRuntimeError, NotImplementedError, ValueError) as error:
-            yield names | {"status": "unavailable", "reason": str(error).splitlines()[0][:300]}
+            yield names | {"status": "unavailable", "reason": first_line(error)}
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def _forward(mlp: MoEExpertMlp, x: Array, experts: Array, weights: Array) -> Array:
@@ -134,19 +141,18 @@ def _measure(shape: Shape, config: ModelConfig, budget: float) -> Iterator[dict[
             both = jax.jit(_both).lower(*args, dout).compile()
             programs = both, time.perf_counter() - start, jax.jit(_forward).lower(*args).compile()
         both, compile_s, forward = programs
-        error = _error(args, checked, both(*args, checked), forward(*args), sample)
+        error = _check(args, checked, both, forward, sample)
         if not error < _tolerance(config.dtype):
             yield {"routing": routing, "status": "wrong", "reason": f"relative error {error:.2g}"}
             continue
         seconds = median_seconds(lambda: both(*args, dout), budget)  # noqa: B023
         kept = jax.eval_shape(lambda *args: _with_pullback(_forward, *args)[1], *args)
         memory: Any = both.memory_analysis()
-        row = {"routing": routing, "status": "ok", "error": error}
-        if config.moe.matmul is GroupedMatmul.BATCHED:
-            row["padded_flops"] = (
-                padded_rows(np.bincount(choices.ravel(), minlength=shape.num_experts), choices.size) / choices.size
-            )
-        yield row | {
+        yield {
+            "routing": routing,
+            "status": "ok",
+            "error": error,
+            **_padding(config, choices),
             "forward_s": median_seconds(lambda: forward(*args), budget),  # noqa: B023
             "forward_backward_s": seconds,
             "flops_per_s": shape.flops / seconds,
@@ -156,25 +162,43 @@ def _measure(shape: Shape, config: ModelConfig, budget: float) -> Iterator[dict[
         }
 
 
-def _error(args: list[Any], dout: Array, actual: tuple[Array, Any], forward: Array, sample: np.ndarray) -> float:
-    """The worst relative error among the outputs and every gradient."""
+@eqx.filter_jit
+def _error(activation: Activation, args: Any, dout: Array, actual: Any, sample: Array) -> Array:
+    """The worst relative error among the outputs and every gradient. No layout reaches it, so it compiles once."""
 
-    @eqx.filter_jit
-    def compare(args: list[Any], dout: Array, actual: tuple[Array, Any], forward: Array) -> Any:
-        def rows(array: Array) -> Array:
-            return constrain(array, jax.P())[sample]
+    def rows(array: Array) -> Array:
+        return constrain(array, jax.P())[sample]
 
-        mlp, (y, (d_mlp, dx, d_weights)) = args[0], actual
+    def reference(arrays: Any, x: Array, experts: Array, weights: Array) -> Array:
+        return reference_moe(x, experts, weights, arrays, activation)
 
-        def reference(arrays: Any, x: Array, experts: Array, weights: Array) -> Array:
-            return reference_moe(x, experts, weights, arrays, mlp.activation)
+    def error(ours: Array, theirs: Array) -> Array:
+        ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
+        return jnp.sqrt(jnp.square(ours - theirs).sum() / jnp.maximum(jnp.square(theirs).sum(), 1e-30))
 
-        expected, pullback = _with_pullback(reference, constrain(mlp.unpacked(), jax.P()), *map(rows, args[1:]))
-        ours = rows(y), rows(forward), d_mlp.unpacked(), rows(dx), rows(d_weights)
-        return constrain((ours, (expected, expected, *pullback(rows(dout).astype(expected.dtype)))), jax.P())
+    y, forward, d_arrays, dx, d_weights = actual
+    expected, pullback = _with_pullback(reference, constrain(args[0], jax.P()), *map(rows, args[1:]))
+    ours = rows(y), rows(forward), d_arrays, rows(dx), rows(d_weights)
+    errors = jax.tree.map(error, ours, (expected, expected, *pullback(rows(dout).astype(expected.dtype))))
+    # Whether a maximum keeps a NaN depends on the platform.
+    return constrain(jnp.nan_to_num(jnp.stack(jax.tree.leaves(errors)), nan=jnp.inf, posinf=jnp.inf).max(), jax.P())
 
-    ours, theirs = map(jax.tree.leaves, compare(args, dout, actual, forward))
-    return float(np.max([relative_error(*pair) for pair in zip(ours, theirs, strict=True)]))
+
+def _check(args: list[Any], dout: Array, both: Any, forward: Any, sample: np.ndarray) -> float:
+    mlp, (y, (d_mlp, *grads)) = args[0], both(*args, dout)
+    unpacked = eqx.filter_jit(MoEExpertMlp.unpacked)
+    actual = y, forward(*args), unpacked(d_mlp), *grads
+    return float(_error(mlp.activation, (unpacked(mlp), *args[1:]), dout, actual, sample))
+
+
+def _padding(config: ModelConfig, choices: np.ndarray) -> dict[str, float]:
+    """The FLOPs that the portable product does on one device, over the useful ones."""
+    matmul, moe = config.moe.matmul, config.moe
+    portable = matmul is GroupedMatmul.BATCHED or (matmul is GroupedMatmul.AUTO and jax.default_backend() == "gpu")
+    if not portable or axis_size(EXPERT) > 1:
+        return {}
+    own = choices[: -(-len(choices) // batch_shards())].ravel()
+    return {"padded_flops": padded_rows(np.bincount(own, minlength=moe.num_experts), own.size) / own.size}
 
 
 def _tolerance(dtype: DType) -> float:
