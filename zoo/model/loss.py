@@ -32,12 +32,17 @@ def cross_entropy(
     return objective, lax.stop_gradient(nats)
 
 
+def chunk_rows(vocab_size: int) -> int:
+    """The most tokens whose logits exist at once."""
+    return max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS // vocab_size)
+
+
 def _over_chunks(
     multiplier: float, z_weight: float, hidden: Array, matrix: Array, targets: Array, counted: Array
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The sums, and the objective's gradients, taken while each chunk's logits are at hand. Unused, they cost nothing."""
     length, vocab = len(hidden), len(matrix)
-    count = -(-length // max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS // vocab))
+    count = -(-length // chunk_rows(vocab))
     size = -(-length // count)
 
     def chunks(array: Array) -> Array:
