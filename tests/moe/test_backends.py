@@ -118,6 +118,15 @@ def test_edge_shapes(backend, matmul, shape):
     assert_close(run(case, backend, matmul=matmul), run(case, None))
 
 
+@pytest.mark.parametrize("backend", [MoEBackend.FUSED, MoEBackend.SONIC_XLA])
+def test_with_many_rows_per_expert_idle_ones_stay_out_too(backend):
+    """Few rows per expert take one tile of every expert first. Many go through the loops alone."""
+    case = make_case(300, 12, 10, 8, 2)
+    case = dataclasses.replace(case, experts=case.experts % 5)
+    arrays = jax.tree.map(lambda array: np.concatenate([array[:5], array[5:] * np.nan]), case.arrays)
+    assert_close(run(dataclasses.replace(case, arrays=arrays), backend), run(case, None))
+
+
 def test_experts_with_more_rows_than_the_tallest_tile():
     case = make_case(3000, 8, 4, 4, 2, skew=2.0)
     assert_close(run(case, MoEBackend.AUTO), run(case, None))

@@ -128,6 +128,7 @@ def _tiled_backward(
         w13_out, scale = lax.optimization_barrier((rows.read(saved), jnp.where(rows.real, rows.read(row_weights), 0)))
         dy = tokens.read(dout)
         d_hidden = times(dy, chosen.read(experts.w_down), transposed=True)
+        d_hidden = jnp.where(chosen.real[:, None, None], d_hidden, 0)  # an idle expert's weights may hold anything
         d_w13_out, d_scale = _activation_backward(experts, w13_out, scale, d_hidden)
         grads = (
             chosen.add(d_w13, outer(tokens.read(x), d_w13_out)),
