@@ -72,10 +72,11 @@ class Checkpoints:
         for step in reversed(self.steps()):
             try:
                 state = self._read(step, like)
-            except (ValueError, OSError, KeyError) as error:
-                if "RESOURCE_EXHAUSTED" in str(error):
-                    raise
-                log.warning("checkpoint %d is damaged (%s)", step, _first_line(error))
+            except Exception as error:  # orbax reports a short or missing file as a bare Exception
+                cause = error.__cause__ or error
+                if isinstance(cause, MemoryError) or "RESOURCE_EXHAUSTED" in str(cause):
+                    raise cause from None
+                log.warning("checkpoint %d is damaged (%s)", step, _first_line(cause))
                 damaged.append(step)
                 continue
             if damaged:

@@ -1,0 +1,151 @@
+import json
+import logging
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import zoo
+from tests.training.runs import TEXT, assert_same_run, curve, lines, tiny
+from zoo import ZooError
+from zoo.config import RunConfig
+from zoo.config_file import load_config
+from zoo.training import loop, train
+from zoo.training.folder import RunFolder
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+@pytest.fixture(scope="module")
+def run(text):
+    return lambda run_dir, **settings: train(tiny(**{"run_dir": str(run_dir), "data.train": text} | settings))
+
+
+@pytest.fixture(scope="module")
+def whole(one_device, run, tmp_path_factory):
+    """The folder and the result of a run that nothing disturbed."""
+    run_dir = tmp_path_factory.mktemp("whole") / "run"
+    return run_dir, run(run_dir)
+
+
+@pytest.fixture
+def copy(whole, tmp_path):
+    return Path(shutil.copytree(whole[0], tmp_path / "copy"))
+
+
+def test_a_run_learns_and_fills_its_folder(whole):
+    run_dir, result = whole
+    log = lines(run_dir)
+    assert [line["step"] for line in log] == list(range(1, 25))
+    assert all(line.keys() >= {"loss", "grad_norm", "step_s", "tokens_per_s", "expert_load"} for line in log)
+    assert log[0]["loss"] == pytest.approx(np.log(257), abs=0.5)
+    assert log[-1]["val_loss"] < 4
+    assert sorted(path.name for path in (run_dir / "checkpoints").iterdir()) == ["16", "24"]
+    assert (run_dir / "report.html").stat().st_size and any((run_dir / "tensorboard").iterdir())
+    tokens = np.array([zoo.load_tokenizer(run_dir).encode("7 times 7")])
+    np.testing.assert_array_equal(zoo.load(run_dir)(tokens), result.model(tokens))
+
+
+def test_a_signal_saves_and_the_run_resumes_in_its_third_epoch_whatever_was_evaluated(
+    run, whole, tmp_path, monkeypatch
+):
+    def rate_and_signal(config, step, rate=loop.learning_rate):
+        if step == 19:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return rate(config, step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "learning_rate", rate_and_signal)
+        stopped = run(tmp_path / "run", **{"trainer.eval_every": 3})
+    assert stopped.signal == signal.SIGTERM and 18 <= stopped.step < 24
+    assert stopped.step * 8 * 16 > 2 * len(TEXT)
+    assert (tmp_path / "run" / "checkpoints" / str(stopped.step)).is_dir()
+    assert run(tmp_path / "run").signal is None
+    assert_same_run(tmp_path / "run", whole[0])
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "missing"])
+def test_a_damaged_newest_checkpoint_is_reported_and_the_one_before_continues(run, whole, copy, damage, caplog):
+    largest = max((path for path in (copy / "checkpoints/24").rglob("*") if path.is_file()), key=os.path.getsize)
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.unlink() if damage == "missing" else largest.write_bytes(content[: None if damage == "flipped" else 100])
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 25, "lo')
+    run(copy)
+    assert "checkpoint 24 is damaged" in caplog.text
+    assert_same_run(copy, whole[0])
+
+
+def test_another_backend_continues_the_run(run, whole, copy):
+    shutil.rmtree(copy / "checkpoints/24")
+    run(copy, **{"model.moe.backend": "sonic_xla_interleaved_w13"})
+    np.testing.assert_allclose(curve(copy), curve(whole[0]), rtol=1e-4)
+
+
+def test_more_steps_extend_the_run_and_its_config_reproduces_it(run, whole, copy, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "zoo")
+    run(copy, **{"trainer.steps": 30})
+    assert "after step 24 the learning rate" in caplog.text
+    assert curve(copy)[:24] == curve(whole[0]) and len(curve(copy)) == 30
+    train(load_config(RunConfig, copy / "config.yaml").updated({"run_dir": str(tmp_path / "again")}))
+    assert_same_run(tmp_path / "again", copy)
+
+
+def test_a_finished_run_trains_no_further(run, whole, copy):
+    assert run(copy).metrics == lines(whole[0])[-1]
+    assert lines(copy) == lines(whole[0])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("optimizer.learning_rate", 0.5),
+        ("trainer.seed", 1),
+        ("trainer.steps", 20),
+        ("model.moe.top_k", 1),
+        ("data.train", None),
+    ],
+)
+def test_any_other_change_is_refused_by_name_and_touches_nothing(run, copy, tmp_path, key, value):
+    (tmp_path / "other.txt").write_text(TEXT.replace("is", "IS"))
+    before = {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+    with pytest.raises(ZooError, match=key):
+        run(copy, **{key: value or str(tmp_path / "other.txt")})
+    assert {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()} == before
+
+
+def test_two_runs_cannot_hold_one_folder(run, copy):
+    with RunFolder(copy).locked(), pytest.raises(ZooError, match="another run is using"):
+        run(copy)
+
+
+def test_a_folder_of_other_files_is_left_alone(run, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(ZooError, match="has other files"):
+        run(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
+
+
+def test_a_newer_format_is_refused(copy):
+    (copy / "run.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(ZooError, match=r"format 99.*upgrade zoo"):
+        zoo.load(copy)
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "text.txt"), ("", "text.txt"), ("too short", "too small")])
+def test_bad_data_leaves_no_run_folder(run, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "text.txt").write_text(content)
+    with pytest.raises(ZooError, match=cause):
+        run(tmp_path / "run", **{"data.train": str(tmp_path / "text.txt")})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_at_its_step(run, tmp_path):
+    with pytest.raises(ZooError, match=r"is (nan|inf) at step [23]\b"):
+        run(tmp_path / "run", **{"optimizer.learning_rate": 1e30})
+    assert not any((tmp_path / "run").glob("checkpoints/*"))
