@@ -1,8 +1,10 @@
 """What a command changes about its own process. Importing `zoo` changes none of it."""
 
 import ctypes
+import logging
 import os
 import platform
+import sys
 
 from zoo.files import cache_dir
 
@@ -14,6 +16,20 @@ def prepare_process() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_dir() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     keep_freed_memory()
+    _quiet_orbax()
+
+
+def _quiet_orbax() -> None:
+    """Besides raising, a failed read or write logs a traceback, and closes the event loop under all the others."""
+
+    def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+        if str(event.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(event)
+
+    sys.unraisablehook = report_unraisable
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: record.name not in ("absl", "asyncio"))
+    logging.basicConfig(handlers=[handler])
 
 
 def keep_freed_memory() -> None:
