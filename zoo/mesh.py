@@ -17,10 +17,15 @@ DATA, EXPERT = "data", "expert"
 AXES = (DATA, EXPERT)
 
 
-def mesh_shape(config: MeshConfig, num_devices: int) -> tuple[int, int]:
-    """The sizes of the data and expert axes on this many devices."""
+def axis_sizes(config: MeshConfig, num_devices: int) -> tuple[int, int]:
+    """The sizes of the data and expert axes, where -1 takes what the other leaves of this many devices."""
     data = config.data if config.data > 0 else max(num_devices // config.expert, 1)
-    expert = config.expert if config.expert > 0 else max(num_devices // config.data, 1)
+    return data, config.expert if config.expert > 0 else max(num_devices // config.data, 1)
+
+
+def mesh_shape(config: MeshConfig, num_devices: int) -> tuple[int, int]:
+    """`axis_sizes`, if they use exactly this many devices."""
+    data, expert = axis_sizes(config, num_devices)
     if data * expert != num_devices:
         expert = math.gcd(expert, num_devices)
         raise ZooError(

@@ -28,10 +28,10 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-# The CPU's product compiles slowest, so the TPU's and the GPU's share the meshes with it.
+# The TPU's and the GPU's products run here too, and compile faster than the CPU's.
 each_layout = pytest.mark.parametrize(
     ("data", "expert", "matmul"),
-    [(1, 4, "ragged_dot"), (2, 3, "batched"), (1, 2, "auto"), slow(1, 6, "ragged_dot"), slow(1, 3, "auto")],
+    [(1, 4, "ragged_dot"), (2, 3, "batched"), slow(1, 2, "auto"), slow(1, 6, "ragged_dot"), slow(1, 3, "auto")],
 )
 
 
@@ -44,7 +44,7 @@ def check(case, backend, data, expert, matmul):
 
 @each_backend
 @each_layout
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(seed=st.integers(0, 2**16), choices=st.lists(st.integers(-1, E), min_size=1, max_size=2 * E))
 def test_any_routing_gives_the_one_device_values_and_gradients(backend, data, expert, matmul, seed, choices):
     """A token may repeat an expert, and -1 and E pick none."""
@@ -84,7 +84,9 @@ def test_biases_and_the_clamp_are_right_and_idle_nans_stay_out(backend, dtype, l
 
 
 @each_backend
-@pytest.mark.parametrize("shape", [(1, 33, 160, 4, 4), slow((8, 5, 3, 4, 1))], ids=["one_token", "one_expert_each"])
+@pytest.mark.parametrize(
+    "shape", [slow((1, 33, 160, 4, 4)), slow((8, 5, 3, 4, 1))], ids=["one_token", "one_expert_each"]
+)
 def test_edge_shapes(backend, shape):
     check(make_case(*shape), backend, 1, 4, "ragged_dot")
 

@@ -27,10 +27,14 @@ def size_of(tree: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
+def routed_size(tree: Any) -> int:
+    """The parameters of the routed experts."""
+    return size_of([node for node in jax.tree.leaves(tree, is_leaf=is_experts) if is_experts(node)])
+
+
 def count_parameters(model: Transformer) -> tuple[int, int]:
     """All parameters, and those that one token uses."""
-    moe = model.config.moe
-    routed = size_of([node for node in jax.tree.leaves(model, is_leaf=is_experts) if is_experts(node)])
+    moe, routed = model.config.moe, routed_size(model)
     return size_of(model), size_of(model) - routed + routed * moe.top_k // moe.num_experts
 
 
