@@ -57,7 +57,10 @@ def assert_matches(kernel, case):
     ("kernel", "case"),
     [
         pytest.param(
-            kernel, case, id=f"{name}-{title}", marks=[pytest.mark.slow] * (kernel is splash and not case.sinks)
+            kernel,
+            case,
+            id=f"{name}-{title}",
+            marks=[pytest.mark.slow] * (not case.sinks if kernel is splash else title == "bfloat16"),
         )
         for name, kernel in {"blocked": blocked, "portable": portable, "cudnn": folded, "splash": splash}.items()
         for title, case in CASES.items()

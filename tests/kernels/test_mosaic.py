@@ -24,7 +24,11 @@ CASES = {
     "other tiles": ([141, 9, 151], 301, 320, 320, Tiles(m=256, n=128, stages=2, band=2, blocks=2)),
     "deep steps": ([141, 9], 152, 192, 64, Tiles(n=128, k=128)),
 }
-cases = pytest.mark.parametrize(("sizes", "num_rows", "k", "n", "tiles"), CASES.values(), ids=CASES)
+QUICK = ("ragged and idle groups, unused rows", "one row, odd widths")
+cases = pytest.mark.parametrize(
+    ("sizes", "num_rows", "k", "n", "tiles"),
+    [pytest.param(*case, id=name, marks=[pytest.mark.slow] * (name not in QUICK)) for name, case in CASES.items()],
+)
 
 
 @pytest.fixture

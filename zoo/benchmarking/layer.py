@@ -163,7 +163,7 @@ def _measure(shape: Shape, config: ModelConfig, budget: float) -> Iterator[dict[
 
 
 @eqx.filter_jit
-def _error(activation: Activation, args: Any, dout: Array, actual: Any, sample: Array) -> Array:
+def _error(activation: Activation, args: Any, dout: Array, actual: Any, sample: Any) -> Array:
     """The worst relative error among the outputs and every gradient. No layout reaches it, so it compiles once."""
 
     def rows(array: Array) -> Array:

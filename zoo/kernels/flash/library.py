@@ -59,7 +59,7 @@ def _codes(count: int) -> Bool[np.ndarray, "count width"]:
     """Distinct rows with half of their bits set, so that none contains another. 16 bits give 12,870 of them."""
     half = next(half for half in itertools.count(1) if math.comb(2 * half, half) >= count)
     chosen = np.array(list(itertools.islice(itertools.combinations(range(2 * half), half), count)))
-    return np.eye(2 * half, dtype=bool)[chosen].any(1)
+    return np.eye(2 * half, dtype=bool)[chosen].max(1)
 
 
 def splash_attention(
@@ -75,10 +75,11 @@ def splash_attention(
 
     length, heads = q.shape[1:3]
     q, k, v, starts = (pad_length(array, LENGTH_MULTIPLE) for array in (q, k, v, starts))
-    shape, block = (q.shape[1],) * 2, math.gcd(q.shape[1], 512)
+    shape, block = (q.shape[1], q.shape[1]), math.gcd(q.shape[1], 512)
     mask = splash.CausalMask(shape) if window is None else splash.LocalMask(shape, (window - 1, 0), offset=0)
+    sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)  # forward, dkv and dq alike
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([mask] * heads), block_sizes=splash.BlockSizes(*[block] * 8), interpret=interpret
+        splash.MultiHeadMask([mask] * heads), block_sizes=sizes, interpret=interpret
     )
     sinks = None if sinks is None else sinks.astype(q.dtype)  # the kernel returns their gradient in that dtype
 
