@@ -11,7 +11,6 @@ from zoo.cli.parse import parse
 from zoo.cli.process import prepare_process
 from zoo.config import DType
 from zoo.config.section import Section
-from zoo.errors import ZooError
 
 if TYPE_CHECKING:
     from zoo.inference import Score
@@ -34,7 +33,7 @@ class EvaluateConfig(Section):
     batch_size: int | None = None
     """Pieces scored at once; null is enough for 2048 tokens."""
     dtype: DType | None = None
-    """The format of weights and activations; null is the model's own."""
+    """The format of weights and activations; null is a run's own, and float32 for a Hugging Face model."""
     tokenizer: str | None = None
     """bytes, a tokenizer.json or a hub id; null is the model's own."""
 
@@ -46,15 +45,11 @@ class EvaluateConfig(Section):
 def main() -> None:
     config, _ = parse(EvaluateConfig)
     prepare_process()
+    from zoo.cli.model import load_in, open_with_tokenizer
     from zoo.data.corpus import read_batches
-    from zoo.data.tokenizer import load_tokenizer
     from zoo.inference import score
-    from zoo.training.source import open_source
 
-    source = open_source(config.model)
-    tokenizer = load_tokenizer(config.tokenizer) if config.tokenizer else source.tokenizer()
-    if tokenizer is None:
-        raise ZooError(f"{config.model} has no tokenizer: name one with --tokenizer")
+    source, tokenizer = open_with_tokenizer(config.model, config.tokenizer)
     context = source.config.max_seq_len
     seq_len = config.seq_len or min(context or _SEQ_LEN, _SEQ_LEN)
     config.require(
@@ -64,8 +59,7 @@ def main() -> None:
     vocab_size = source.config.vocab_size or tokenizer.vocab_size
     text = read_batches(config.data, tokenizer, seq_len, batch_size, vocab_size, config.text_field)
 
-    dtype = config.dtype or source.config.dtype
-    model = source.load(source.config.updated({"dtype": dtype}), dtype)
+    model = load_in(source, config.dtype)
     result = score(model, tqdm(text.batches, total=text.num_batches, unit="batch", leave=False, disable=None))
     print(describe(result, text.num_bytes, model.config.moe_layers))
 

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
@@ -11,7 +10,8 @@ from jaxtyping import Array, Float, Int, Shaped
 from zoo.config import ModelConfig
 from zoo.kernels.stacks import times_transposed, to_bits, widened
 
-_BLOCK = 128
+# Attention goes over the slots in blocks. A step wastes less on small ones, and a prompt's products like large ones.
+_STEP_BLOCK, _PROMPT_BLOCK = 128, 256
 _MASKED = -1e30
 
 
@@ -55,7 +55,7 @@ class Cache(NamedTuple):
             lax.dynamic_update_slice(self.values, v.transpose(0, 2, 3, 1)[None], (layer, 0, 0, 0, start)),
         )
         batch, length = first.shape
-        size = math.gcd(length, _BLOCK)
+        size = math.gcd(length, _PROMPT_BLOCK)
         q, first = (array.reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1) for array in (q, first))
         starts = start + jnp.arange(0, length, size)
         out = lax.map(lambda block: cache._read(layer, *block, sinks), (starts, first, q))
@@ -66,16 +66,16 @@ class Cache(NamedTuple):
         (batch, length, heads, width), (kv_heads, value_width) = q.shape, self.values.shape[2:4]
         # The heads that share keys are further rows of one product.
         queries = q.swapaxes(1, 2).reshape(batch, kv_heads, -1, width)
-        own = start + jnp.arange(length)[None, :, None]
+        own, size = start + jnp.arange(length)[None, :, None], max(length, _STEP_BLOCK)
 
         def merge(block: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            at = block * _BLOCK
-            keys = lax.dynamic_slice(self.keys, (layer, 0, 0, at, 0), (1, batch, kv_heads, _BLOCK, width))
-            values = lax.dynamic_slice(self.values, (layer, 0, 0, 0, at), (1, batch, kv_heads, value_width, _BLOCK))
-            slots = at + jnp.arange(_BLOCK)[None, None]
+            at = block * size
+            keys = lax.dynamic_slice(self.keys, (layer, 0, 0, at, 0), (1, batch, kv_heads, size, width))
+            values = lax.dynamic_slice(self.values, (layer, 0, 0, 0, at), (1, batch, kv_heads, value_width, size))
+            slots = at + jnp.arange(size)[None, None]
             mask = jnp.where((first[..., None] <= slots) & (slots <= own), 0, -jnp.inf)
             logits = times_transposed(queries, keys[0])
-            logits = (logits.reshape(batch, heads, length, _BLOCK) + mask[:, None]).reshape(logits.shape)
+            logits = (logits.reshape(batch, heads, length, size) + mask[:, None]).reshape(logits.shape)
             top = jnp.maximum(sums[0], logits.max(-1, keepdims=True))
             shares, decay = jnp.exp(logits - top), jnp.exp(sums[0] - top)
             out = times_transposed(shares, values[0])
@@ -85,5 +85,5 @@ class Cache(NamedTuple):
         sink = _MASKED if sinks is None else widened(sinks)[None, :, None]
         top = jnp.broadcast_to(sink, (batch, heads, length)).reshape(batch, kv_heads, -1, 1)
         sums = top, jnp.ones_like(top), jnp.zeros((*top.shape[:3], value_width))
-        _, total, out = lax.fori_loop(first.min() // _BLOCK, (start + length - 1) // _BLOCK + 1, merge, sums)
+        _, total, out = lax.fori_loop(first.min() // size, (start + length - 1) // size + 1, merge, sums)
         return (out / total).reshape(batch, heads, length, -1).swapaxes(1, 2)

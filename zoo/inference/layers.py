@@ -4,10 +4,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from zoo.kernels.stacks import FEW_ROWS, from_bits, rows_times, widened
+from zoo.kernels.stacks import FEW_ROWS, from_bits, product, rows_times, widened
 from zoo.mesh import batch_axes
 from zoo.model.block import Block
 from zoo.model.linear import Linear
@@ -34,9 +33,7 @@ class _StackedLinear(eqx.Module):
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         rows = x.reshape(-1, x.shape[-1])
         if batch_axes() or len(rows) > FEW_ROWS:
-            y = jnp.dot(
-                rows, _sliced(self.stack.weight, self.index).astype(x.dtype), preferred_element_type=jnp.float32
-            )
+            y = product("rk,kn->rn", rows, gathered(self.stack.weight[self.index]))
         else:
             y = rows_times(rows, self.stack.weight, self.index[None])
         if self.stack.bias is not None:

@@ -3,6 +3,9 @@
 XLA on CPU converts a whole bfloat16 array to float32 before slicing or updating it, so a stack may hold its bits.
 """
 
+import functools
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,5 +73,25 @@ def times_transposed(
     """`rows @ matrix.T` in float32. For a few rows, it reads a slice of a larger array in place."""
     if rows.shape[-2] <= FEW_ROWS:
         return (widened(rows)[..., None, :] * widened(matrix)[..., None, :, :]).sum(-1)
-    matrix = from_bits(matrix)
-    return jnp.einsum("...rk,...nk->...rn", rows.astype(matrix.dtype), matrix, preferred_element_type=jnp.float32)
+    return product("...rk,...nk->...rn", rows, matrix)
+
+
+def product(formula: str, rows: Float[Array, "..."], matrix: Shaped[Array, "..."]) -> Float[Array, "..."]:
+    """A float32 `einsum` of many rows, multiplied in whichever format the platform does faster."""
+
+    def in_float32(rows: Array, matrix: Array) -> Array:
+        return jnp.einsum(formula, widened(rows), widened(matrix))
+
+    def as_stored(rows: Array, matrix: Array) -> Array:
+        matrix = from_bits(matrix)
+        return jnp.einsum(formula, rows.astype(matrix.dtype), matrix, preferred_element_type=jnp.float32)
+
+    on_cpu = as_stored if multiplies_bfloat16() else in_float32
+    return lax.platform_dependent(rows, matrix, cpu=on_cpu, default=as_stored)
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether this CPU has instructions for it. Without them, a bfloat16 product runs at half the float32 rate."""
+    flags = Path("/proc/cpuinfo")
+    return flags.exists() and "bf16" in flags.read_text()

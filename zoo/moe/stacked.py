@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from zoo.kernels.stacks import from_bits, pick, rows_times, to_bits, widened
-from zoo.kernels.tiles import Picks, for_each_tile, times
+from zoo.kernels.stacks import from_bits, pick, product, rows_times, to_bits, widened
+from zoo.kernels.tiles import Picks, for_each_tile
 from zoo.mesh import batch_axes
 from zoo.moe.dispatch import sort_by_expert, sorted_weights
 from zoo.moe.layout import W13Layout
@@ -21,7 +21,9 @@ from zoo.moe.mlp import MoEExpertMlp
 _FEW_ROWS = 2
 # One text loads the experts very unevenly, so tiles come in many heights, as multiples of the mean load. Only for large
 # experts is that worth the time to compile.
-_HEIGHTS, _LARGE_EXPERT = (0.125, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 1.75, 2, 2.5), 2**19
+_HEIGHTS, _LARGE_EXPERT = (0.09, 0.18, 0.32, 0.46, 0.6, 0.75, 0.89, 1.03, 1.17, 1.35, 1.54, 1.78, 2.1, 2.5, 3), 2**19
+# XLA's AVX2 product works on this many rows at a time, so any other height pays for rows that it does not have.
+_ROW_STEP = 6
 
 
 class StackedExperts(eqx.Module):
@@ -55,25 +57,25 @@ class StackedExperts(eqx.Module):
         real = experts < self._count
         rows, ids = jnp.repeat(x, experts.shape[1], axis=0)[:, None], jnp.where(real, experts, 0).reshape(-1)
 
-        def product(rows: Array, matrices: Array, ids: Array) -> Array:
+        def times(rows: Array, matrices: Array, ids: Array) -> Array:
             return rows_times(rows[:, 0], matrices, ids)[:, None]
 
-        out = self._weighted(rows, ids, weights.reshape(-1, 1), product).reshape(*experts.shape, -1)
+        out = self._weighted(rows, ids, weights.reshape(-1, 1), times).reshape(*experts.shape, -1)
         return jnp.where(real[..., None], out, 0).sum(1).astype(x.dtype)
 
     def _by_tiles(self, x: Array, experts: Array, weights: Array) -> Array:
         dispatch = sort_by_expert(experts, self._count)
         row_weights, bits = sorted_weights(weights, dispatch), to_bits(x)
 
-        def product(rows: Array, matrices: Array, ids: Array) -> Array:
-            return times(rows, from_bits(pick(matrices, ids)).astype(x.dtype))
+        def times(rows: Array, matrices: Array, ids: Array) -> Array:
+            return product("grk,gkn->grn", rows, pick(matrices, ids))
 
         def tile(chosen: Picks, rows: Picks, y: Array) -> Array:
             tokens, scales = rows.through(dispatch.token_ids_sort), lax.optimization_barrier(rows.read(row_weights))
-            return tokens.add(y, self._weighted(from_bits(tokens.read(bits)), chosen.indices, scales, product))
+            return tokens.add(y, self._weighted(widened(tokens.read(bits)), chosen.indices, scales, times))
 
         count, size = experts.size, math.prod(self.stack.w13.shape[2:])
-        heights = sorted({8 * math.ceil(share * count / self._count / 8) for share in _HEIGHTS}, reverse=True)
+        heights = {_ROW_STEP * math.ceil(share * count / self._count / _ROW_STEP) for share in _HEIGHTS}
         return for_each_tile(
             tile,
             jnp.zeros(x.shape),
@@ -81,7 +83,7 @@ class StackedExperts(eqx.Module):
             num_rows=count,
             expected_rows=count,
             expert_size=size,
-            heights=heights if size >= _LARGE_EXPERT else None,
+            heights=sorted(heights, reverse=True) if size >= _LARGE_EXPERT else None,
         ).astype(x.dtype)
 
     def _weighted(
@@ -89,13 +91,13 @@ class StackedExperts(eqx.Module):
         rows: Float[Array, "G R H"],
         experts: Int[Array, " G"],
         weights: Float[Array, "G R"],
-        product: Callable[[Array, Array, Array], Array],
+        times: Callable[[Array, Array, Array], Array],
     ) -> Float[Array, "G R H"]:
         """Each group of rows through its expert, in float32."""
         mlp = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), self.stack)
         ids, weights = self.layer * self._count + experts, weights[..., None]
-        w13_out = product(rows, mlp.w13, ids)
+        w13_out = times(rows, mlp.w13, ids)
         if mlp.b13 is not None:
             w13_out += widened(pick(mlp.b13, ids))[:, None]
-        out = product(weights * mlp.activation(*W13Layout.of(mlp.backend).split(w13_out)), mlp.w_down, ids)
+        out = times(weights * mlp.activation(*W13Layout.of(mlp.backend).split(w13_out)), mlp.w_down, ids)
         return out if mlp.b_down is None else out + weights * widened(pick(mlp.b_down, ids))[:, None]
