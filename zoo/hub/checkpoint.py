@@ -76,6 +76,11 @@ class HubCheckpoint:
         if self._remote and not all((self._folder / name).is_file() for name in files):
             _download(self._source, files, revision=self._folder.name)
         absent = [name for name in files if not (self._folder / name).is_file()]
+        if absent and self._remote:  # out of reach of the hub, its client gives whatever is cached
+            raise ZooError(
+                f"this is not cached in full ({absent[0]} is missing), or has only pickled weights, which are never "
+                "read: check the network and unset HF_HUB_OFFLINE, or use a copy in safetensors"
+            )
         if absent and index:
             raise ZooError(f"{absent[0]} is missing: download the checkpoint again")
         if absent:
