@@ -87,7 +87,9 @@ before = set(sys.modules)
 from zoo.train import main
 main()
 banned = {"pallas", "mosaic", "triton", "nvidia", "mosaic_gpu"}
-print("imported:", *[name for name in set(sys.modules) - before if banned & set(name.split("."))])
+# tensorboardX imports torch where it is installed, and what torch then loads is not ours to choose.
+new = {name for name in set(sys.modules) - before if not name.startswith("torch.")}
+print("imported:", *[name for name in new if banned & set(name.split("."))])
 """
     (tmp_path / "text.txt").write_text("Some text to train on.\n" * 200)
     words = "--data.train text.txt --data.seq_len 8 --trainer.steps 1 --optimizer.name adamw --model.num_layers 1"
