@@ -42,6 +42,8 @@ def command(main: Callable[P, object]) -> Callable[P, None]:
         except MemoryError:
             _fail(f"out of memory: {LESS_MEMORY}")
         except (RuntimeError, ValueError) as error:
+            if "Gloo" in str(error):
+                _fail(f"lost touch with another process ({error}): start them all again to resume the run")
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             _fail(f"out of device memory ({str(error).splitlines()[0]}): {LESS_MEMORY}")
