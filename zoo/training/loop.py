@@ -28,7 +28,7 @@ from zoo.training.metrics import Meter, MetricsLog, require_finite
 from zoo.training.processes import deferred_signals, join_cluster, own_rows, place
 from zoo.training.resolve import check_mesh, continued, require_same_run, resolve
 from zoo.training.schedule import learning_rate
-from zoo.training.step import TrainState, init_state, train_step
+from zoo.training.step import TrainState, compile_step, init_state
 
 log = logging.getLogger("zoo")
 
@@ -129,7 +129,7 @@ def _run_steps(
         return batch, np.float32(learning_rate(config, step)), flags
 
     args = inputs(start + 1, False)
-    step_function = jax.jit(partial(train_step, config), donate_argnums=0).lower(state, *args).compile()
+    step_function = compile_step(config, state, *args)
     peak, flops = peak_flops(config.model.dtype), flops_per_token(state.model, config.data.seq_len)
     bar = tqdm(
         total=trainer.steps,

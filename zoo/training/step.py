@@ -1,5 +1,6 @@
 """One optimizer step."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -37,6 +38,11 @@ class StepMetrics(NamedTuple):
 def init_state(config: RunConfig, model: Transformer) -> TrainState:
     state = TrainState(model, init_optimizer(config.optimizer, model))
     return constrain(state, partition_specs(state))
+
+
+def compile_step(config: RunConfig, state: TrainState, *inputs: Any) -> Any:
+    """`train_step` for these shapes. It takes over the state's memory."""
+    return jax.jit(partial(train_step, config), donate_argnums=0).lower(state, *inputs).compile()
 
 
 def train_step(
