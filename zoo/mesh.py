@@ -71,7 +71,7 @@ def constrain(tree: Any, specs: Any) -> Any:
 def shardings(specs: Any) -> Any:
     """Each spec as a sharding over the current mesh, or on the default device if there is none."""
     mesh = jax.sharding.get_mesh()
-    alone = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    alone = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     return jax.tree.map(lambda spec: alone if mesh.empty else jax.NamedSharding(mesh, spec), specs)
 
 

@@ -8,12 +8,15 @@ import socket
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 import zoo
 from tests.parallel.runs import curve, on_one_device, tiny, whole_run
+from zoo.config import DistributedConfig
 from zoo.config_file import dump_config
+from zoo.training.processes import join_cluster
 
 TIMEOUT_S = 15
 # The train command, but it sends itself a signal on reaching for batch 14, once checkpoint 10 is complete.
@@ -88,6 +91,7 @@ def test_when_a_process_dies_the_other_exits_and_both_resume_on_the_one_device_c
     with launch(tmp_path, ("-c", INTERRUPTED.format(signal=int(signal.SIGKILL))), devices=2) as (survivor, victim):
         assert victim.wait(300) == -signal.SIGKILL, logs(tmp_path)
         assert survivor.wait(2 * TIMEOUT_S) != 0
+    assert "error: lost touch with another process" in logs(tmp_path)[0]
     assert np.isfinite(zoo.load(tmp_path / "run").embedding).all()
 
     with launch(tmp_path, devices=2) as processes:
@@ -95,3 +99,19 @@ def test_when_a_process_dies_the_other_exits_and_both_resume_on_the_one_device_c
     first, second = logs(tmp_path)
     assert "after step 10" in first and "validation loss" in first and "validation loss" not in second
     np.testing.assert_allclose(logged_curve(tmp_path), expected, atol=1e-3, rtol=0)
+
+
+def test_the_cluster_is_looked_for_only_when_asked_and_its_absence_is_one_line(monkeypatch):
+    methods = []
+
+    def initialize(coordinator, *_, cluster_detection_method, **__):
+        methods.append(cluster_detection_method)
+        if coordinator is None:
+            raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", initialize)
+    join_cluster(DistributedConfig())
+    join_cluster(DistributedConfig("127.0.0.1:1", 2, 0))
+    with pytest.raises(zoo.ZooError, match=r"found no cluster .* set distributed\.coordinator"):
+        join_cluster(DistributedConfig(detect=True))
+    assert methods == ["deactivate", None]

@@ -113,7 +113,7 @@ def test_the_routers_gradient_and_balancing_are_those_of_the_whole_batch(balanci
 
 @slow
 def test_a_run_names_its_backend_logs_what_it_drops_and_continues_on_another_mesh(tmp_path, caplog):
-    settings = {"run_dir": str(tmp_path), "model.moe.capacity_factor": 0.5, "model.remat": True, "mesh.expert": 3}
+    settings = {"run_dir": str(tmp_path), "model.moe.capacity_factor": 0.375, "model.remat": True, "mesh.expert": 3}
     with caplog.at_level(logging.INFO, "zoo"):
         train(tiny(settings | {"trainer.steps": 2}))
         train(tiny(settings | {"trainer.steps": 4, "mesh.expert": 2}))
@@ -121,7 +121,7 @@ def test_a_run_names_its_backend_logs_what_it_drops_and_continues_on_another_mes
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [line["step"] for line in lines] == [1, 2, 3, 4]
     for line in lines:
-        assert np.sum(line["expert_load"]) / 2 <= line["dropped"] < np.sum(line["expert_load"])
+        assert 0.625 * np.sum(line["expert_load"]) <= line["dropped"] < np.sum(line["expert_load"])
 
 
 def settle(settings):

@@ -46,17 +46,19 @@ def memory(config: RunConfig, state: TrainState, backend: MoEBackend, platform: 
     layers, (vocab, hidden) = config.model.num_layers, model.embedding.shape
     parameters, kept = sharded_bytes(model), _kept_activations(config)
     layer_weights = max(_gathered(run) // len(run.mlp_norm.gain) for run in model.runs)
-    # A layer's backward pass holds its weights, their gradient and a copy, and about twice its activations.
-    in_layer = 4 * (3 * layer_weights + vocab * hidden) + 2 * kept // layers
+    widening = 4 // width if platform == "cpu" else 1  # XLA on CPU computes bfloat16 in float32
+    # A layer's backward pass holds its weights, their gradient and a copy, and temporaries a third over its activations.
+    in_layer = 4 * (3 * layer_weights + vocab * hidden) + widening * kept * 4 // (3 * layers)
     in_loss = 4 * vocab * (3 * hidden + 2 * min(tokens, chunk_rows(vocab)))
     in_muon = 2 * sharded_bytes(state.optimizer.muon)
     if config.model.remat:
-        kept = kept // layers + layers * tokens * hidden * width
+        in_layer, kept = in_layer + widening * kept // layers, layers * tokens * hidden * width
     elif batch_shards() > 1 or width < 4:
-        kept += _gathered(model.runs) * width
+        kept += _gathered(model.runs) * width * widening
     gradients = parameters * min(config.trainer.microbatches, 2)  # the sum, and the part being added to it
-    scratch = max(in_layer, in_loss, in_muon - kept)
-    exchange = _exchange_buffers(config, backend, platform)
+    exchange = _exchange_buffers(config, backend, platform, width * widening)
+    # The loss and the optimizer reuse what is free by then.
+    scratch = max(in_layer, in_loss - exchange, in_muon - exchange - kept)
     return Memory(parameters, sharded_bytes(state.optimizer), gradients, kept, scratch, exchange)
 
 
@@ -106,20 +108,23 @@ def _kept_activations(config: RunConfig) -> int:
     settings = config.model.updated({"remat": False, "moe.matmul": "ragged_dot"})
     model = eqx.filter_eval_shape(Transformer.init, settings, jax.random.key(0))
     rows = config.trainer.batch_size // config.trainer.microbatches
-    return (kept(2 * rows) - kept(rows)) // batch_shards()  # the difference leaves the weights out
+    # A trace keeps queries, keys, values and outputs for both the CPU's attention and the others'. A program needs one.
+    heads = settings.attention.num_heads + settings.attention.kv_heads
+    unused = settings.num_layers * _tokens(config) * heads * (settings.head_dim + settings.value_dim) * _width(config)
+    return (kept(2 * rows) - kept(rows)) // batch_shards() - unused  # the difference leaves the weights out
 
 
-def _exchange_buffers(config: RunConfig, backend: MoEBackend, platform: str) -> int:
+def _exchange_buffers(config: RunConfig, backend: MoEBackend, platform: str, width: int) -> int:
     moe, tokens, devices = config.model.moe, _tokens(config), axis_size(EXPERT)
     if not backend.expert_parallel or not config.model.moe_layers:
         return 0
     if backend is MoEBackend.RING:  # every device's tokens, and their float32 sums
-        return devices * tokens * config.model.hidden_dim * (_width(config) + 4)
+        return devices * tokens * config.model.hidden_dim * (width + 4)
     sent = tokens * moe.top_k
     capacity = expert_capacity(moe.capacity_factor, devices * sent, moe.num_experts) if moe.capacity_factor else None
     received = round_rows(sent, most_rows(sent, devices, moe.num_experts // devices, capacity))
     padded = 2 * devices * min(sent, received) if platform == "cpu" else 0
-    return (sent + received + padded) * config.model.hidden_dim * _width(config)
+    return (sent + received + padded) * config.model.hidden_dim * width
 
 
 def _tokens(config: RunConfig) -> int:

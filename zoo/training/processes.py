@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from zoo.config import DistributedConfig
+from zoo.errors import ZooError
 from zoo.mesh import batch_axes, shardings
 
 
@@ -19,16 +20,21 @@ def join_cluster(config: DistributedConfig) -> None:
         return
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
     host = (config.coordinator or "").rpartition(":")[0]
-    jax.distributed.initialize(
-        config.coordinator,
-        config.num_processes,
-        config.process_id,
-        cluster_detection_method=None if config.detect else "deactivate",
-        heartbeat_timeout_seconds=config.timeout_s,
-        shutdown_timeout_seconds=config.timeout_s,
-        # JAX would listen on every interface, even for a coordinator on loopback.
-        coordinator_bind_address=config.coordinator if host in ("localhost", "127.0.0.1", "[::1]") else None,
-    )
+    try:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.num_processes,
+            config.process_id,
+            cluster_detection_method=None if config.detect else "deactivate",
+            heartbeat_timeout_seconds=config.timeout_s,
+            shutdown_timeout_seconds=config.timeout_s,
+            # JAX would listen on every interface, even for a coordinator on loopback.
+            coordinator_bind_address=config.coordinator if host in ("localhost", "127.0.0.1", "[::1]") else None,
+        )
+    except ValueError as error:
+        raise ZooError(
+            f"distributed.detect found no cluster ({error}): set distributed.coordinator, num_processes and process_id"
+        ) from error
 
 
 def own_rows(batch_size: int) -> slice:
