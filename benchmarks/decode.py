@@ -48,6 +48,7 @@ class Side(Worker):
         self.rates[rate].append((len(times) - 1) / (times[-1] - times[0]))
         if rate == "decode_after_prefill":
             self.rates["prefill"].append(len(prompt) / (times[0] - self.last["start"]))
+        print(self.library, self.dtype, {name: round(rates[-1], 1) for name, rates in self.rates.items() if rates})
         return self.last["tokens"]
 
 

@@ -38,7 +38,7 @@ def random_model(config):
         return jnp.asarray(values.astype(jnp.dtype(config.dtype.value)))
 
     weights = jax.tree.map_with_path(draw, jax.eval_shape(unpack_experts, like))
-    return jax.jit(lambda weights: pack_experts(weights, like))(weights)
+    return jax.jit(lambda weights: pack_experts(weights, like))(jax.device_put(weights, jax.devices()[0]))
 
 
 def draw_tokens(*lengths):

@@ -7,7 +7,6 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
 
 import zoo.evaluate
 import zoo.generate
@@ -110,7 +109,9 @@ def test_evaluate_scores_every_token_once_and_no_padding(run, model, tmp_path):
     for start in range(0, len(text), CONTEXT):
         *inputs, last = ids[start : start + CONTEXT + 1]
         logits = full_logits(model, [inputs], len(inputs) - 1)[0]
-        nats -= log_softmax(logits, 1)[np.arange(len(inputs)), [*inputs[1:], last]].sum()
+        nats -= (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[
+            np.arange(len(inputs)), [*inputs[1:], last]
+        ].sum()
 
     figures, table = run(zoo.evaluate, data=tmp_path / "text.txt", batch_size=2).split("\n\n")
     figures = {name: float(value) for name, value in (line.rsplit(None, 1) for line in figures.splitlines())}

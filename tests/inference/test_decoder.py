@@ -69,6 +69,7 @@ def test_a_prompts_logits_do_not_depend_on_its_batch():
 
 def test_other_lengths_and_sampling_settings_compile_nothing(caplog):
     model = random_model(small())
+    assert model.embedding.committed  # as a loaded model's arrays are
     generate(model, draw_tokens(20, 3), max_new_tokens=2)
     with jax.log_compiles():
         for length in (1, 7, 17, 29):

@@ -58,10 +58,10 @@ class Cache(NamedTuple):
         size = math.gcd(length, _PROMPT_BLOCK)
         q, first = (array.reshape(batch, -1, size, *array.shape[2:]).swapaxes(0, 1) for array in (q, first))
         starts = start + jnp.arange(0, length, size)
-        out = lax.map(lambda block: cache._read(layer, *block, sinks), (starts, first, q))
+        out = lax.map(lambda block: cache._read(layer, sinks, *block), (starts, first, q))
         return out.swapaxes(0, 1).reshape(batch, length, *out.shape[3:]).astype(q.dtype), cache
 
-    def _read(self, layer: Array, start: Array, first: Array, q: Array, sinks: Array | None) -> Array:
+    def _read(self, layer: Array, sinks: Array | None, start: Array, first: Array, q: Array) -> Array:
         """Attention for a block of queries, over only the blocks of slots that they see."""
         (batch, length, heads, width), (kv_heads, value_width) = q.shape, self.values.shape[2:4]
         # The heads that share keys are further rows of one product.

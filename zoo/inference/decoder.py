@@ -40,7 +40,7 @@ class Decoder:
         self._padding = np.array([longest - len(prompt) for prompt in prompts], np.int32)
         tokens = np.array([[-1] * (longest - len(prompt)) + list(prompt) for prompt in prompts], np.int32)
         chunk = _chunk_for(longest, len(prompts), model.config)
-        self._cache = _empty_cache(model.config, len(prompts), _slots_for(longest + -longest % chunk))
+        self._cache = _empty_cache(model, len(prompts), _slots_for(longest + -longest % chunk))
         for start in range(0, longest, chunk):
             self._read(tokens[:, start : start + chunk], chunk)
 
@@ -74,7 +74,10 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-_empty_cache = jax.jit(lambda *args: constrain(Cache.empty(*args), P()), static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(1, 2), keep_unused=True)
+def _empty_cache(model: Transformer, batch: int, slots: int) -> Cache:
+    """It is placed by the model's weights, as a step's result is. Otherwise the second step would compile again."""
+    return constrain(Cache.empty(model.config, batch, slots), P())
 
 
 def _advance(

@@ -1,7 +1,7 @@
 """How well a model predicts a text, and which experts it uses on it."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -31,8 +31,9 @@ class Score(NamedTuple):
         return self.nats / self.tokens if self.tokens else float("nan")
 
 
-def score(model: Transformer, batches: Iterable[Batch]) -> Score:
-    """Score batches of NumPy arrays, or of JAX arrays that already lie on the current mesh."""
+# Given `Iterable[Batch]`, the type checker would take the first batch out of a progress bar to look at it.
+def score(model: Transformer, batches: Iterable[Any]) -> Score:
+    """Score each `Batch`, of NumPy arrays or of JAX arrays that already lie on the current mesh."""
     nats, tokens = 0.0, 0
     counts = np.zeros((len(model.config.moe_layers), model.config.moe.num_experts), np.int64)
     for batch in batches:
