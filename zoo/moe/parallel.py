@@ -57,7 +57,7 @@ def ragged_all_to_all(
     def one_round(index: Array, indices: tuple[Dispatch, Array], inputs: Any) -> Array:
         (dispatch, counts), (x, weights, experts) = indices, inputs
         there, back = plan_exchange(counts, lax.axis_index(EXPERT), index, length)
-        rows = exchange(gather_tokens(x, dispatch), there, back, length)
+        rows: Any = exchange(gather_tokens(x, dispatch), there, back, length)
         rows = _through(experts, rows, there.recv_sizes.reshape(devices, -1).sum(0), share)
         rows = exchange(rows, back, there, share)
         return jax.checkpoint(gather_sum, prevent_cse=False)(rows, weights, dispatch.dispatch_positions)

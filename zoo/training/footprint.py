@@ -47,7 +47,7 @@ def memory(config: RunConfig, state: TrainState, backend: MoEBackend, platform: 
     parameters, kept = sharded_bytes(model), _kept_activations(config)
     layer_weights = max(_gathered(run) // len(run.mlp_norm.gain) for run in model.runs)
     widening = 4 // width if platform == "cpu" else 1  # XLA on CPU computes bfloat16 in float32
-    # A layer's backward pass holds its weights, their gradient and a copy, and temporaries a third over its activations.
+    # A layer's backward pass holds its weights, their gradient and a copy, and 4/3 of its activations.
     in_layer = 4 * (3 * layer_weights + vocab * hidden) + widening * kept * 4 // (3 * layers)
     in_loss = 4 * vocab * (3 * hidden + 2 * min(tokens, chunk_rows(vocab)))
     in_muon = 2 * sharded_bytes(state.optimizer.muon)
