@@ -86,9 +86,8 @@ import sys, equinox  # it brings in the core of Pallas, through jax.extend
 before = set(sys.modules)
 from zoo.train import main
 main()
-banned = {"pallas", "mosaic", "triton", "nvidia", "mosaic_gpu"}
-# tensorboardX imports torch where it is installed, and what torch then loads is not ours to choose.
-new = {name for name in set(sys.modules) - before if not name.startswith("torch.")}
+banned = {"pallas", "mosaic", "triton", "nvidia", "mosaic_gpu", "torch"}
+new = set(sys.modules) - before
 print("imported:", *[name for name in new if banned & set(name.split("."))])
 """
     (tmp_path / "text.txt").write_text("Some text to train on.\n" * 200)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import zoo
 from tests.training.runs import TEXT, assert_same_run, curve, lines, tiny
@@ -44,9 +45,14 @@ def test_a_run_learns_and_fills_its_folder(whole):
     assert log[0]["loss"] == pytest.approx(np.log(257), abs=0.5)
     assert log[-1]["val_loss"] < 4
     assert sorted(path.name for path in (run_dir / "checkpoints").iterdir()) == ["16", "24"]
-    assert (run_dir / "report.html").stat().st_size and any((run_dir / "tensorboard").iterdir())
+    assert (run_dir / "report.html").stat().st_size
     tokens = np.array([zoo.load_tokenizer(run_dir).encode("7 times 7")])
     np.testing.assert_array_equal(zoo.load(run_dir)(tokens), result.model(tokens))
+
+
+def test_tensorboard_reads_the_same_scalars(whole):
+    events = EventAccumulator(str(whole[0] / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("loss")] == [step[:2] for step in curve(whole[0])]
 
 
 def test_a_signal_saves_and_the_run_resumes_in_its_third_epoch_whatever_was_evaluated(

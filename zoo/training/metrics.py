@@ -88,19 +88,21 @@ class MetricsLog:
             self._events.close()
 
     def _write_event(self, line: dict[str, Any]) -> None:
-        # Imported here to keep it off the way to the first step. `SummaryWriter` would write from a thread.
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto import event_pb2
+        # Imported here to keep it off the way to the first step. `EventFileWriter` would write from a thread.
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         event: Any = event_pb2
+        events = []
         if self._events is None:
-            (self._path.parent / "tensorboard").mkdir(exist_ok=True)
-            self._events = EventsWriter(str(self._path.parent / "tensorboard" / "events"), f".{os.getpid()}")
-            # This tells TensorBoard to forget an earlier attempt at these steps.
-            self._events.write_event(event.Event(step=self._first_step, session_log={"status": "START"}))
+            path = self._path.parent / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
+            path.parent.mkdir(exist_ok=True)
+            self._events = RecordWriter(path.open("wb", buffering=0))
+            # The second tells TensorBoard to forget an earlier attempt at these steps.
+            events = [{"file_version": "brain.Event:2"}, {"step": self._first_step, "session_log": {"status": "START"}}]
         scalars = {name: value for name, value in line.items() if name != "step" and not isinstance(value, list)}
         for name in ("imbalance", "router_entropy"):
             scalars |= {f"{name}/{index}": value for index, value in enumerate(line.get(name, ()))}
         values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
-        self._events.write_event(event.Event(wall_time=time.time(), step=line["step"], summary={"value": values}))
-        self._events.flush()
+        for fields in [*events, {"step": line["step"], "summary": {"value": values}}]:
+            self._events.write(event.Event(wall_time=time.time(), **fields).SerializeToString())
