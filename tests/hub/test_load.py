@@ -96,6 +96,11 @@ def test_bfloat16_leaves_only_the_selection_bias_in_float32():
     assert [path[-1].name for path, array in leaves if array.dtype != jnp.bfloat16] == ["selection_bias"]
 
 
+def test_a_bfloat16_model_gives_the_same_logits_inside_and_outside_jit():
+    model = zoo.load(FIXTURES / "olmoe", "bfloat16")
+    np.testing.assert_array_equal(model(TOKENS), jax.jit(lambda model: model(TOKENS))(model))
+
+
 def test_fp8_blocks_are_multiplied_by_their_scales(tmp_path):
     config, tensors = read_checkpoint("mixtral")
     values, scales = tensors[UP].astype(jnp.float8_e4m3fn), np.arange(1, 9, dtype=np.float32).reshape(2, 4) / 3

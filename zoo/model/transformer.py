@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Integer, PRNGKeyArray
 from zoo.config import ModelConfig
 from zoo.errors import ZooError
 from zoo.kernels.flash import packed_attention
+from zoo.kernels.stacks import from_bits, view_bits
 from zoo.mesh import constrain, split_batch
 from zoo.model.block import Block
 from zoo.model.norm import Norm
@@ -33,6 +34,10 @@ def layer_settings(config: ModelConfig, run: list[int]) -> tuple[Int[Array, " la
     windows = [config.window(layer) for layer in run]
     rotates = [window is not None or config.attention.rope.global_layers for window in windows]
     return jnp.array([min(window or NO_WINDOW, NO_WINDOW) for window in windows]), jnp.array(rotates)
+
+
+def _is_concrete(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
 
 
 class Transformer(eqx.Module):
@@ -69,11 +74,16 @@ class Transformer(eqx.Module):
         )
         return constrain(model, partition_specs(model))
 
-    @eqx.filter_jit
     def __call__(
         self, tokens: Integer[ArrayLike, "B S"], segments: Integer[ArrayLike, "B S"] | None = None
     ) -> Float[Array, "B S V"]:
         """float32 logits. With `segments`, attention stays within each stretch of equal numbers, and 0 is padding."""
+        # As bits, or XLA on CPU would convert every layer's bfloat16 weights to float32 before the scan.
+        runs = jax.tree.map(lambda a: view_bits(a) if _is_concrete(a) else a, self.runs)
+        return eqx.tree_at(lambda model: model.runs, self, runs)._forward(tokens, segments)
+
+    @eqx.filter_jit
+    def _forward(self, tokens: Any, segments: Any) -> Float[Array, "B S V"]:
         tokens = jnp.asarray(tokens)
         return self.logits(
             self.hidden(tokens, jnp.ones(tokens.shape, int) if segments is None else jnp.asarray(segments))[0]
@@ -91,6 +101,7 @@ class Transformer(eqx.Module):
 
         def layer(x: Array, scanned: tuple[Block, Array, Array]) -> tuple[Array, Routing | None]:
             block, window, rotates = scanned
+            block = jax.tree.map(from_bits, block)
 
             def attend(q: Array, k: Array, v: Array, sinks: Array | None) -> tuple[Array, Any]:
                 return packed_attention(q, k, v, segment_starts, sinks, window, windows), None
