@@ -29,7 +29,7 @@ RING, ALL_TO_ALL = ({"model.moe.backend": name} for name in ("ring", "ragged_all
 @pytest.mark.parametrize(
     ("data", "expert", "settings"),
     [
-        pytest.param(3, 1, ADAMW, id="data-adamw"),
+        pytest.param(3, 1, ADAMW, id="data-adamw", marks=slow),
         pytest.param(1, 3, ADAMW | ALL_TO_ALL, id="expert-adamw", marks=slow),
         pytest.param(2, 3, ADAMW | RING | {"trainer.microbatches": 2}, id="mixed-adamw", marks=slow),
         pytest.param(4, 1, MUON, id="data-muon", marks=slow),
@@ -68,7 +68,7 @@ def test_a_checkpoint_moves_from_four_devices_to_one_and_back_across_backends(tm
 
 @pytest.mark.parametrize(
     ("data", "expert", "settings"),
-    [(3, 1, ADAMW), pytest.param(1, 4, MUON | RING, marks=slow), (2, 2, MUON | ALL_TO_ALL)],
+    [pytest.param(3, 1, ADAMW, marks=slow), pytest.param(1, 4, MUON | RING, marks=slow), (2, 2, MUON | ALL_TO_ALL)],
 )
 def test_each_device_holds_its_share_of_the_state_before_and_after_training(data, expert, settings):
     with on_mesh(data, expert):
