@@ -2,9 +2,10 @@
 run_dir: runs/moe
 model:
   hidden_dim: 128
-  num_layers: 4
-  moe: {backend: auto, num_experts: 8, top_k: 2, expert_dim: 128}
+  num_layers: 3
+  attention: {num_heads: 2, num_kv_heads: 1}
+  moe: {backend: auto, num_experts: 16, top_k: 2, expert_dim: 64}
 data:
   seq_len: 128
 optimizer: {name: muon}
-trainer: {steps: 1000, batch_size: 16}
+trainer: {steps: 750, batch_size: 16}

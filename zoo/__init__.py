@@ -15,7 +15,10 @@ __all__ = ["ZooError", "load", "load_tokenizer"]
 # The checks run while JAX traces, so a compiled step pays nothing. Commands are left out: the hook
 # does not reach a module run by `python -m`, and would leave stale bytecode behind.
 install_import_hook(
-    [f"zoo.{name}" for name in ("kernels", "moe", "model", "data", "hub", "inference", "training", "benchmarking", "mesh")],
+    [
+        f"zoo.{name}"
+        for name in ("kernels", "moe", "model", "data", "hub", "inference", "training", "benchmarking", "mesh")
+    ],
     "zoo.typecheck.checker",
 )
 

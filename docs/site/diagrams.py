@@ -92,7 +92,7 @@ def diagram(name: str) -> str:
                 local = one.device == other.device or after.step in ("all-gather", "reduce-scatter", "all-to-all")
                 same_expert = None in (one.expert, other.expert) or one.expert == other.expert
                 if one.token == other.token and same_expert and local:
-                    ends = f"M{x + ROW / 2:.0f} {top(before, one) + 8:.0f}L{x + gap - ROW / 2:.0f} {top(after, other) + 8:.0f}"
+                    ends = f"M{x + ROW / 2} {top(before, one) + 8}L{x + gap - ROW / 2} {top(after, other) + 8}"
                     parts.append(f'<path d="{ends}" stroke="#999"/>')
     for index, stage in enumerate(stages):
         x = 50 + index * gap

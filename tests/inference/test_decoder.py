@@ -83,11 +83,16 @@ class Traced(Exception):
     pass
 
 
-def traced_step(monkeypatch, model, length, program=decoder._advance_on_cpu):
+PROGRAM = decoder._program
+
+
+def traced_step(monkeypatch, model, length, on_cpu=True):
+    program = PROGRAM(on_cpu)
+
     def stop(*args):
         raise Traced(program.trace(*args))
 
-    monkeypatch.setattr(decoder, "_advance_on_cpu", stop)
+    monkeypatch.setattr(decoder, "_program", lambda _: stop)
     with pytest.raises(Traced) as caught:
         decoder.Decoder(model, draw_tokens(length))
     return caught.value.args[0]
@@ -121,5 +126,5 @@ def test_bfloat16_weights_are_viewed_as_bits_in_the_same_memory():
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("length", [1, 20])
 def test_decoding_lowers_for_accelerators(monkeypatch, platform, length):
-    traced = traced_step(monkeypatch, random_model(small()), length, decoder._advance_elsewhere)
+    traced = traced_step(monkeypatch, random_model(small()), length, on_cpu=False)
     assert "stablehlo.while" in traced.lower(lowering_platforms=(platform,)).as_text()

@@ -15,10 +15,9 @@ from zoo.data.tokenizer import load_tokenizer
 from zoo.mesh import batch_axes
 from zoo.model import Transformer
 from zoo.model.sharding import partition_specs
-from zoo.training.dry_run import abstract_state
 from zoo.training.processes import place
 from zoo.training.schedule import learning_rate
-from zoo.training.step import init_state, train_step
+from zoo.training.step import abstract_state, init_state, train_step
 
 TINY = {
     "model.vocab_size": 257,

@@ -17,9 +17,9 @@ from zoo.errors import ZooError
 from zoo.mesh import abstract_mesh
 from zoo.training import plan
 from zoo.training.cost import count_parameters
-from zoo.training.dry_run import abstract_state
 from zoo.training.footprint import memory, sharded_bytes, traffic
 from zoo.training.resolve import check_mesh
+from zoo.training.step import abstract_state
 
 slow = pytest.mark.slow
 

@@ -18,8 +18,8 @@ from zoo.moe import MoEExpertMlp, Router, balance_loss, next_selection_bias, rou
 from zoo.moe.reference import relative_error
 from zoo.training import train
 from zoo.training.checkpoints import Checkpoints
-from zoo.training.dry_run import abstract_state
 from zoo.training.resolve import check_mesh
+from zoo.training.step import abstract_state
 
 slow = pytest.mark.slow
 ADAMW, MUON = {}, {"optimizer.name": "muon", "model.moe.router.balancing": "bias"}

@@ -14,7 +14,7 @@ from zoo.data.batch import Batch
 from zoo.model import Transformer
 from zoo.moe import unpack_experts
 from zoo.moe.reference import relative_error
-from zoo.training.optimizer import apply_gradients, init_optimizer
+from zoo.training.optimizer import _orthogonalize, apply_gradients, init_optimizer
 from zoo.training.schedule import learning_rate
 from zoo.training.step import init_state, train_step
 
@@ -103,7 +103,9 @@ def test_each_experts_gate_is_updated_as_optax_would_a_matrix_of_its_own(name):
     if name == "adamw":
         reference = optax.adamw(b1=options.beta1, b2=options.beta2, **shared)
     else:
-        reference = optax.contrib.muon(beta=options.beta1, consistent_rms=0.2, **shared)
+        reference = optax.contrib.muon(
+            beta=options.beta1, consistent_rms=0.2, ns_steps=3, preconditioning="aol", **shared
+        )
     first = expected = gate(model)
     expected_state, update = reference.init(expected), jax.jit(functools.partial(apply_gradients, options))
     grads = jax.tree.map(lambda array: jnp.asarray(random.standard_normal(array.shape, np.float32)), model)
@@ -112,6 +114,14 @@ def test_each_experts_gate_is_updated_as_optax_would_a_matrix_of_its_own(name):
         change, expected_state = jax.jit(reference.update)(gate(grads), expected_state, expected)
         expected += change
     assert relative_error(gate(model) - first, expected - first) < 1e-4
+
+
+@pytest.mark.parametrize("size", [1e-9, 1.0, 0.0])
+def test_muons_step_does_not_depend_on_the_gradients_size_and_an_idle_expert_takes_none(size):
+    gradient = np.random.default_rng(0).standard_normal((16, 48), np.float32)
+    step = jax.jit(_orthogonalize)(jnp.asarray(size * gradient))
+    singular_values = np.linalg.svd(step / (0.2 * 48**0.5), compute_uv=False)
+    np.testing.assert_allclose(singular_values, float(size > 0), atol=0.35)
 
 
 def test_the_rate_warms_up_holds_and_decays():

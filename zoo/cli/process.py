@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import sys
+from importlib import import_module
 
 from zoo.files import cache_dir
 
@@ -17,6 +18,8 @@ def prepare_process() -> None:
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     keep_freed_memory()
     _quiet_orbax()
+    # A library that a type-checked module is first to import finds no bytecode, because jaxtyping's hook renames it.
+    import_module("equinox")
 
 
 def _quiet_orbax() -> None:
@@ -33,7 +36,7 @@ def _quiet_orbax() -> None:
 
 
 def keep_freed_memory() -> None:
-    """XLA on CPU allocates its buffers anew for every step. By default glibc unmaps them, and each page faults again."""
+    """XLA on CPU allocates its buffers anew for every step. By default glibc unmaps them, so pages fault again."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_TRIM_THRESHOLD, -1), (_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -91,7 +91,7 @@ class ModelConfig(Section):
         self.require(
             attention.head_dim is not None or self.hidden_dim % attention.num_heads == 0,
             "hidden_dim",
-            f"set it to a multiple of model.attention.num_heads ({attention.num_heads}), or set model.attention.head_dim",
+            f"make it a multiple of model.attention.num_heads ({attention.num_heads}) or set model.attention.head_dim",
         )
         attention.rope.require(
             self.rope_dim % 2 == 0,

@@ -79,7 +79,7 @@ class RouterConfig(Section):
     """Groups that a token may pick its experts from."""
     balancing: Balancing = Balancing.AUX_LOSS
     """What evens out the load: a loss term, DeepSeek's selection bias, Grug's quantile rule, or nothing."""
-    balance_weight: float = 0.01
+    balance_weight: float = 0.03
     """Weight of the balance loss under aux_loss. The loss is 1 at perfect balance, and is averaged over layers."""
     bias_rate: float = 0.001
     """How far the selection bias moves each step under bias balancing."""

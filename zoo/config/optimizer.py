@@ -33,7 +33,7 @@ class OptimizerConfig(Section):
     """Clip the gradient to this global norm; null is off."""
     warmup: float = 0.02
     """Share of the steps over which the rate rises from zero."""
-    decay: float = 0.6
+    decay: float = 0.8
     """Share of the steps, at the end, over which the rate falls to zero."""
 
     def validate(self) -> None:

@@ -1,9 +1,9 @@
 """The forward pass, a few tokens at a time."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from zoo.config import ModelConfig
 from zoo.inference.cache import Cache
 from zoo.inference.layers import layer_of
+from zoo.kernels.options import cpu_options
 from zoo.kernels.stacks import CPU_OPTIONS, on_one_cpu, times_transposed, view_bits
 from zoo.mesh import constrain
 from zoo.model import Transformer
@@ -34,9 +35,9 @@ class Decoder:
 
     def __init__(self, model: Transformer, prompts: Sequence[Sequence[int]]) -> None:
         longest = max(map(len, prompts))
-        self._model = eqx.tree_at(lambda m: m.runs, model, jax.tree.map(view_bits, model.runs))
+        self._model = model.with_bits()
         self._output, self._filled = view_bits(model.output_matrix), 0
-        self._advance = _advance_on_cpu if on_one_cpu(model.embedding) else _advance_elsewhere
+        self._advance = _program(on_one_cpu(model.embedding))
         self._padding = np.array([longest - len(prompt) for prompt in prompts], np.int32)
         tokens = np.array([[-1] * (longest - len(prompt)) + list(prompt) for prompt in prompts], np.int32)
         chunk = _chunk_for(longest, len(prompts), model.config)
@@ -111,5 +112,6 @@ def _advance(
     return constrain((config.logit_multiplier * logits, cache), P())
 
 
-_advance_on_cpu = jax.jit(_advance, donate_argnames="cache", compiler_options=CPU_OPTIONS)
-_advance_elsewhere = jax.jit(_advance, donate_argnames="cache")
+@lru_cache
+def _program(on_cpu: bool) -> Any:
+    return jax.jit(_advance, donate_argnames="cache", compiler_options=cpu_options(**CPU_OPTIONS) if on_cpu else None)

@@ -36,6 +36,7 @@ def score(model: Transformer, batches: Iterable[Any]) -> Score:
     """Score each `Batch`, of NumPy arrays or of JAX arrays that already lie on the current mesh."""
     nats, tokens = 0.0, 0
     counts = np.zeros((len(model.config.moe_layers), model.config.moe.num_experts), np.int64)
+    model = model.with_bits()
     for batch in batches:
         # Summed on the host, in 64 bits: a long text outgrows float32 and int32.
         sums = jax.device_get(_sums(model, batch))

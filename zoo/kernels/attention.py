@@ -95,6 +95,7 @@ def _backward(saved: tuple[Array, ...], cotangents: tuple[Array, Array]) -> tupl
     q, k, v, first, out, log_normalizer = saved
     dout, d_log_normalizer = cotangents
     offset = (dout.astype(jnp.float32) * out.astype(jnp.float32)).sum(-1, keepdims=True) - d_log_normalizer
+    offset = lax.optimization_barrier(offset)  # fused into a product, this sum slows it
 
     def query_block(totals: tuple[Array, Array], block: tuple[Array, ...]) -> tuple[Any, Array]:
         i, queries, first, log_normalizer, dout, offset, queries_t, dout_t = block

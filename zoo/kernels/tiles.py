@@ -117,7 +117,8 @@ def for_each_tile(
         expert, start, size = jnp.where(real[:, None], group, group[:1]).T
         offsets = jnp.arange(height)[None]
         rows = Picks(start[:, None] + jnp.minimum(offsets, size[:, None] - 1), offsets < group[:, 2:])
-        return body(*lax.optimization_barrier((Picks(expert, real), rows)), carry)
+        experts, rows = lax.optimization_barrier((Picks(expert, real), rows))
+        return body(experts, rows, carry)
 
     # One loop per height: a conditional inside a loop makes XLA copy the carry on every tile.
     first = jnp.int32(0)
@@ -128,7 +129,7 @@ def for_each_tile(
 
 
 def _heights(rows_per_expert: float) -> list[int]:
-    """A few heights around the mean load, tallest first. Each one more wastes fewer rows and takes longer to compile."""
+    """A few heights around the mean load, tallest first. Each one more wastes fewer rows but compiles longer."""
     mean = rows_per_expert / math.ceil(rows_per_expert / _MAX_HEIGHT)
     spread = math.sqrt(mean)
     heights = (mean / 4, mean / 2 + spread, mean + spread, 1.25 * mean + 2 * spread)

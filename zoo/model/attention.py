@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.config import ModelConfig, QKNorm
-from zoo.model.linear import Linear
+from zoo.model.linear import OUTPUT_SCALE, Linear
 from zoo.model.norm import rms_norm
 from zoo.model.rope import Rotation
 
@@ -105,7 +105,9 @@ class Attention(eqx.Module):
         qkv, out = jax.random.split(key)
         return Attention(
             qkv=Latent.init(qkv, config, attention.kv_rank) if attention.kv_rank else GroupedQuery.init(qkv, config),
-            out=Linear.init(out, heads * config.value_dim, config.hidden_dim, bias=attention.out_bias),
+            out=Linear.init(
+                out, heads * config.value_dim, config.hidden_dim, bias=attention.out_bias, scale=OUTPUT_SCALE
+            ),
             sinks=jnp.zeros(heads) if attention.sinks else None,
             head_gate=Linear(jnp.zeros((config.hidden_dim, heads)), None) if attention.head_gate else None,
             config=config,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from zoo.config import ModelConfig
 from zoo.model.attention import Attention
-from zoo.model.linear import DenseMlp, Linear
+from zoo.model.linear import OUTPUT_SCALE, DenseMlp, Linear
 from zoo.model.norm import Norm
 from zoo.model.rope import Rotation
 from zoo.moe import ClampedSwiglu, MoEExpertMlp, Router, Routing, swiglu
@@ -18,7 +18,7 @@ from zoo.moe.parallel import count_dropped
 
 def init_experts(key: PRNGKeyArray, config: ModelConfig) -> MoEExpertMlp:
     moe = config.moe
-    return MoEExpertMlp.init(
+    experts = MoEExpertMlp.init(
         num_experts=moe.num_experts,
         hidden_dim=config.hidden_dim,
         expert_dim=moe.expert_dim,
@@ -29,6 +29,7 @@ def init_experts(key: PRNGKeyArray, config: ModelConfig) -> MoEExpertMlp:
         matmul=moe.matmul,
         capacity_factor=moe.capacity_factor,
     )
+    return eqx.tree_at(lambda experts: experts.w_down, experts, OUTPUT_SCALE * experts.w_down)
 
 
 class MoEMlp(eqx.Module):

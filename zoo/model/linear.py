@@ -8,6 +8,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo.moe import swiglu
 from zoo.moe.mlp import init_matrix
 
+# What writes to the residual stream starts small, so that each layer starts near the identity and learns sooner.
+OUTPUT_SCALE = 0.1
+
 
 class Linear(eqx.Module):
     weight: Float[Array, "*layers inputs outputs"]
@@ -37,7 +40,7 @@ class DenseMlp(eqx.Module):
         return DenseMlp(
             Linear.init(gate, hidden_dim, width),
             Linear.init(up, hidden_dim, width),
-            Linear.init(down, width, hidden_dim),
+            Linear.init(down, width, hidden_dim, scale=OUTPUT_SCALE),
         )
 
     def __call__(self, x: Float[Array, "*rows H"]) -> Float[Array, "*rows H"]:

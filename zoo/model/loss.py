@@ -40,7 +40,7 @@ def chunk_rows(vocab_size: int) -> int:
 def _over_chunks(
     multiplier: float, z_weight: float, hidden: Array, matrix: Array, targets: Array, counted: Array
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """The sums, and the objective's gradients, taken while each chunk's logits are at hand. Unused, they cost nothing."""
+    """The sums, and the objective's gradients, taken while each chunk's logits are at hand. Unused, they are free."""
     length, vocab = len(hidden), len(matrix)
     count = -(-length // chunk_rows(vocab))
     size = -(-length // count)
@@ -59,23 +59,19 @@ def _over_chunks(
         normalizer = top + jnp.log(total)
         nats = weight * (normalizer - jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0])
         # The gradient is `scale · shares - one_hot`. Both parts are applied to the narrow side, never to the logits.
-        scale, hit = (
-            (multiplier * weight * (1 + 2 * z_weight * normalizer) / total)[:, None],
-            multiplier * weight[:, None],
-        )
-        shares, wide = shares.astype(x.dtype), x.astype(jnp.float32)
-        dx = scale * jnp.dot(shares, matrix, preferred_element_type=jnp.float32) - hit * matrix[targets].astype(
-            jnp.float32
-        )
-        d_matrix += jnp.einsum("tv,th->vh", shares, (scale * wide).astype(x.dtype), preferred_element_type=jnp.float32)
-        return d_matrix.at[targets].add(-hit * wide), (
-            nats + z_weight * weight * normalizer**2,
-            nats,
-            dx.astype(x.dtype),
-        )
+        scale = (multiplier * weight * (1 + 2 * z_weight * normalizer) / total)[:, None]
+        shares, scaled = shares.astype(x.dtype), (scale * x.astype(jnp.float32)).astype(x.dtype)
+        dx = scale * jnp.dot(shares, matrix, preferred_element_type=jnp.float32)
+        dx -= multiplier * weight[:, None] * matrix[targets].astype(jnp.float32)
+        # Built as [H, V]: XLA on CPU is slow to sum over the rows of a product's first operand.
+        d_matrix += jnp.dot(lax.optimization_barrier(scaled.T), shares, preferred_element_type=jnp.float32)
+        return d_matrix, (nats + z_weight * weight * normalizer**2, nats, dx.astype(x.dtype))
 
-    rows = chunks(hidden), chunks(jnp.where(counted, targets, 0)), chunks(counted)
-    d_matrix, (objective, nats, dx) = lax.scan(chunk, jnp.zeros(matrix.shape), rows)
+    targets = jnp.where(counted, targets, 0)
+    rows = chunks(hidden), chunks(targets), chunks(counted)
+    d_matrix, (objective, nats, dx) = lax.scan(chunk, jnp.zeros(matrix.shape[::-1]), rows)
+    hits = jnp.where(counted[:, None], multiplier * hidden.astype(jnp.float32), 0)
+    d_matrix = d_matrix.T.at[targets].add(-hits)
     return (objective.sum(), nats.sum()), (dx.reshape(count * size, -1)[:length], d_matrix.astype(matrix.dtype))
 
 

@@ -66,7 +66,7 @@ class Transformer(eqx.Module):
 
         shape, small = (config.vocab_size, config.hidden_dim), 0.5 * config.hidden_dim**-0.5
         model = Transformer(
-            embedding=init_matrix(keys[1], shape, small if config.tie_embeddings else 1.0),
+            embedding=init_matrix(keys[1], shape, small if config.tie_embeddings else 0.3),
             embedding_norm=Norm.init(keys[2], config) if config.embedding_norm else None,
             runs=tuple(map(stack, layer_runs(config))),
             final_norm=Norm.init(keys[3], config),
@@ -79,9 +79,12 @@ class Transformer(eqx.Module):
         self, tokens: Integer[ArrayLike, "B S"], segments: Integer[ArrayLike, "B S"] | None = None
     ) -> Float[Array, "B S V"]:
         """float32 logits. With `segments`, attention stays within each stretch of equal numbers, and 0 is padding."""
-        # As bits, or XLA on CPU would convert every layer's bfloat16 weights to float32 before the scan.
-        runs = jax.tree.map(lambda a: view_bits(a) if _is_concrete(a) else a, self.runs)
-        return eqx.tree_at(lambda model: model.runs, self, runs)._forward(tokens, segments)
+        return self.with_bits()._forward(tokens, segments)
+
+    def with_bits(self) -> "Transformer":
+        """To pass into `jit`: bfloat16 layers as their bits, or XLA on CPU would convert them all before the scan."""
+        runs = jax.tree.map(lambda array: view_bits(array) if _is_concrete(array) else array, self.runs)
+        return eqx.tree_at(lambda model: model.runs, self, runs)
 
     @eqx.filter_jit
     def _forward(self, tokens: Any, segments: Any) -> Float[Array, "B S V"]:

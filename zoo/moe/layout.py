@@ -1,6 +1,6 @@
 """W13: an expert's gate and up weights in one array."""
 
-from enum import StrEnum
+from enum import Enum
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from zoo.config import MoEBackend
 
 
-class W13Layout(StrEnum):
+class W13Layout(Enum):
     """The order of W13's columns: all gate then all up, or g0, u0, g1, u1, …"""
 
     CONCATENATED = "concatenated"

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import orbax.checkpoint as ocp
 from jax import lax
 from jaxtyping import Array
 
@@ -25,9 +24,9 @@ log = logging.getLogger("zoo")
 class Checkpoints:
     """The numbered folders under `checkpoints/`. Orbax gives one its number only once it is complete."""
 
-    def __init__(self, folder: Path, keep: int = 2, timeout_s: int = 600) -> None:
+    def __init__(self, folder: Path, keep: int = 2) -> None:
         self._folder, self._keep = folder.absolute(), keep
-        self._orbax = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), timeout_secs=timeout_s)
+        self._orbax: Any = None
         self._saving: int | None = None
 
     def steps(self) -> list[int]:
@@ -35,7 +34,10 @@ class Checkpoints:
 
     def save(self, step: int, state: Any) -> None:
         """Start saving in the background. The caller may donate `state` as soon as this returns."""
+        import orbax.checkpoint as ocp  # slow to import, so kept off the way to the first step
+
         self.wait()
+        self._orbax = self._orbax or ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler())
         arrays = _snapshot(state)
         checksums, finite = jax.device_get(_inspect(arrays))
         if not finite:
@@ -49,8 +51,9 @@ class Checkpoints:
 
     def check(self) -> None:
         """Raise if the background save has failed. Cheap enough for every step."""
-        with self._reporting_failure():
-            self._orbax.check_for_errors()
+        if self._saving is not None:
+            with self._reporting_failure():
+                self._orbax.check_for_errors()
 
     def wait(self) -> None:
         """Finish the background save. Only then are older checkpoints deleted."""
@@ -96,6 +99,8 @@ class Checkpoints:
                 shutil.rmtree(path, ignore_errors=True)
 
     def _read(self, step: int, like: Any) -> Any:
+        import orbax.checkpoint as ocp
+
         path, unpacked = self._folder / str(step), jax.eval_shape(unpack_experts, like)
         placed = _by_name(shardings(partition_specs(unpacked)))
         # No dtype is asked for: orbax would cast to it silently.

@@ -3,16 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import equinox as eqx
 import jax
 
 from zoo.config import MoEBackend, RunConfig
 from zoo.mesh import abstract_mesh, axis_sizes
-from zoo.model import Transformer
 from zoo.training.cost import count_parameters, flops_per_token
 from zoo.training.footprint import Memory, Traffic, memory, traffic
 from zoo.training.resolve import check_mesh, resolve
-from zoo.training.step import TrainState, init_state
+from zoo.training.step import abstract_state
 
 
 @dataclass(frozen=True)
@@ -74,11 +72,6 @@ def plan(config: RunConfig, chosen: Collection[str] | None = None) -> Plan:
         costs = memory(config, state, backend, platform), traffic(config, state.model, backend)
     flops, tokens = flops_per_token(state.model, config.data.seq_len), config.trainer.batch_size * config.data.seq_len
     return Plan(data, expert, platform, backend, *count_parameters(state.model), flops, tokens, *costs)
-
-
-def abstract_state(config: RunConfig) -> TrainState:
-    """The shapes of the weights and the optimizer state."""
-    return eqx.filter_eval_shape(lambda: init_state(config, Transformer.init(config.model, jax.random.key(0))))
 
 
 def _size(count: int) -> str:

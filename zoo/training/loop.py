@@ -9,7 +9,6 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from tqdm import tqdm
@@ -28,7 +27,7 @@ from zoo.training.metrics import Meter, MetricsLog, require_finite
 from zoo.training.processes import deferred_signals, join_cluster, own_rows, place
 from zoo.training.resolve import check_mesh, continued, require_same_run, resolve
 from zoo.training.schedule import learning_rate
-from zoo.training.step import TrainState, compile_step, init_state
+from zoo.training.step import TrainState, abstract_state, compile_step, init_state
 
 log = logging.getLogger("zoo")
 
@@ -79,8 +78,7 @@ def train(config: RunConfig, chosen: Collection[str] | None = None) -> Result:
             checkpoints.remove_unfinished()
         start = 0
         if state is None:
-            like = eqx.filter_eval_shape(lambda: init_state(config, Transformer.init(config.model, jax.random.key(0))))
-            start, state = checkpoints.restore(like, repair=True)
+            start, state = checkpoints.restore(abstract_state(config), repair=True)
             log.info("Resuming %s after step %d.", folder.path, start)
         if stored is not None:
             config = continued(config, stored.config, start)

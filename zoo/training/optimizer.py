@@ -66,7 +66,11 @@ def _split(config: OptimizerConfig, tree: Any) -> tuple[Any, Any]:
 def _orthogonalize(matrices: Float[Array, "*stack rows columns"]) -> Float[Array, "*stack rows columns"]:
     """Muon's step for each matrix, at the size of an AdamW step (Liu et al., 2025), so that one rate serves both."""
     if matrices.ndim > 2:
-        # optax would flatten the leading axes into one, and that gathers the experts from their devices.
         return jax.vmap(_orthogonalize)(matrices)
-    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
-    return 0.2 * max(matrices.shape) ** 0.5 * jnp.asarray(muon.update(matrices, muon.init(matrices))[0])
+    # optax's AOL preconditioning saves iterations, which on a small batch cost as much as the model's own products.
+    steps = 3 if min(matrices.shape) <= 128 else 4
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, ns_steps=steps, preconditioning="aol")
+    unit = matrices / (jnp.linalg.norm(matrices) + 1e-20)  # it has a fixed epsilon, which small gradients would meet
+    with jax.disable_jit():  # unrolls its loop, whose branch on the first iteration would make a GPU wait for the host
+        direction = muon.update(unit, muon.init(unit))[0]
+    return 0.2 * max(matrices.shape) ** 0.5 * jnp.asarray(direction)

@@ -11,6 +11,7 @@ from zoo.config import ModelConfig, RunConfig
 from zoo.config.section import show
 from zoo.data.tokenizer import Tokenizer, load_tokenizer
 from zoo.errors import ZooError
+from zoo.kernels.options import cpu_options
 from zoo.mesh import batch_shards
 from zoo.model import Transformer
 from zoo.moe import MoEBackend, resolve_backend
@@ -96,8 +97,9 @@ def check_mesh(config: RunConfig) -> MoEBackend:
     unit = devices * trainer.microbatches
     if trainer.batch_size % unit:
         raise ZooError(
-            f"trainer.batch_size {trainer.batch_size} does not divide over {devices} devices and {trainer.microbatches} "
-            f"microbatch(es): set it to a multiple of {unit}, such as {-(-trainer.batch_size // unit) * unit}"
+            f"trainer.batch_size {trainer.batch_size} does not divide over {devices} devices and "
+            f"{trainer.microbatches} microbatch(es): set it to a multiple of {unit}, "
+            f"such as {-(-trainer.batch_size // unit) * unit}"
         )
     if not config.model.moe_layers:
         return moe.backend
@@ -126,7 +128,8 @@ def continued(config: RunConfig, stored: RunConfig, step: int) -> RunConfig:
             (step, next((total for at, total in plans if at >= step), old.steps))
         ]
         log.info(
-            "Extending from %d to %d steps: after step %d the learning rate warms up to a %d-step schedule, and decays with it.",
+            "Extending from %d to %d steps: after step %d the learning rate warms up to a %d-step schedule, "
+            "and decays with it.",
             *(old.steps, config.trainer.steps, step, config.trainer.steps),
         )
     return config.updated(
@@ -137,7 +140,8 @@ def continued(config: RunConfig, stored: RunConfig, step: int) -> RunConfig:
 def _first_model(config: RunConfig, source: Source | None) -> Transformer:
     key = jax.random.key(config.trainer.seed)
     if config.init is None:
-        return Transformer.init(config.model, key)
+        quickly = cpu_options(xla_backend_optimization_level=1)  # it runs once
+        return jax.jit(lambda key: Transformer.init(config.model, key), compiler_options=quickly)(key)
     return initial_weights(source or open_source(config.init), config.model, key)
 
 

@@ -15,7 +15,7 @@ def peak_rate(config: RunConfig) -> float:
 def learning_rate(config: RunConfig, step: int) -> float:
     """The rate of a step, from 1.
 
-    From where it was extended, a run follows the schedule of its new length, and climbs back to it at the warm-up's pace.
+    From where it was extended, a run climbs at the warm-up's pace to the schedule of its new length, and follows it.
     """
     trainer, peak = config.trainer, peak_rate(config)
     totals = [*trainer.extended_from, trainer.steps]

@@ -10,6 +10,7 @@ from zoo.config import ModelConfig
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
 from zoo.model import Transformer
+from zoo.training.checkpoints import Checkpoints
 from zoo.training.folder import RunFolder
 
 
@@ -44,8 +45,6 @@ class RunSource:
         return self._folder.tokenizer()
 
     def load(self, config: ModelConfig, dtype: str) -> Transformer:
-        from zoo.training.checkpoints import Checkpoints  # orbax is slow to import
-
         def stored_as(path: tuple[Any, ...], array: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(array.shape, array.dtype if path[-1].name == "selection_bias" else str(dtype))
 

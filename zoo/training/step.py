@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from zoo.config import Balancing, RunConfig
 from zoo.data.batch import Batch
+from zoo.kernels.options import cpu_options
 from zoo.mesh import constrain
 from zoo.model import Transformer
 from zoo.model.block import MoEMlp
@@ -40,9 +41,18 @@ def init_state(config: RunConfig, model: Transformer) -> TrainState:
     return constrain(state, partition_specs(state))
 
 
+def abstract_state(config: RunConfig) -> TrainState:
+    """The shapes of the weights and the optimizer state."""
+    return eqx.filter_eval_shape(lambda: init_state(config, Transformer.init(config.model, jax.random.key(0))))
+
+
 def compile_step(config: RunConfig, state: TrainState, *inputs: Any) -> Any:
     """`train_step` for these shapes. It takes over the state's memory."""
-    return jax.jit(partial(train_step, config), donate_argnums=0).lower(state, *inputs).compile()
+    # XLA's default order runs independent operations side by side. This one uses each array while it is still in cache.
+    options = cpu_options(
+        xla_cpu_scheduler_type="CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", xla_cpu_copy_insertion_use_region_analysis=True
+    )
+    return jax.jit(partial(train_step, config), donate_argnums=0).lower(state, *inputs).compile(options)
 
 
 def train_step(

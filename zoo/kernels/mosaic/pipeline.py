@@ -151,7 +151,7 @@ def _multiprocessors() -> int:
 
 def _allocate(tiles: Tiles, lhs_transposed: bool, rhs_transposed: bool) -> _Shared:
     def buffers(count: int, rows: int, columns: int, transposed: bool = False) -> Any:
-        layout = plgpu.TilingTransform((PATCH_ROWS, PATCH_COLUMNS)), plgpu.SwizzleTransform(2 * PATCH_COLUMNS)
+        layout = plgpu.TilingTransform((PATCH_ROWS, PATCH_COLUMNS)), plgpu.SwizzleTransform(2 * PATCH_COLUMNS)  # pyright: ignore[reportAbstractUsage]
         shape = (columns, rows) if transposed else (rows, columns)
         return plgpu.SMEM((count, *shape), jnp.bfloat16, transforms=layout)
 
