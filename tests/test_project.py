@@ -2,6 +2,7 @@
 
 import ast
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -73,16 +74,14 @@ def test_commands_in_the_docs_name_real_presets_and_settings(monkeypatch):
         assert all(name in presets() or (ROOT / name).exists() for name in re.findall(r"--config (\S+)", line)), line
 
 
-def run_examples(*names):
-    scope = {"__name__": "example"}
-    for name in names:
-        blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs" / name).read_text("utf-8"), re.M | re.S)
-        assert blocks
-        for block in blocks:
-            exec(compile(block, name, "exec"), scope)
-
-
-@pytest.mark.parametrize("name", ["library.md", "add-a-backend.md", "data.md", "training.md"])
+@pytest.mark.parametrize("name", ["library", "add-a-backend", "data", "training", "pretrained", "generate"])
 def test_the_examples_run(name, tmp_path, monkeypatch):
+    """A small stored run stands in for the pretrained model."""
+    run_dir = shutil.copytree(ROOT / "tests/training/fixtures/format-1/run", tmp_path / "source")
+    config = run_dir / "config.yaml"
+    config.write_text(config.read_text().replace("max_seq_len: 16", "max_seq_len: 128"))
     monkeypatch.chdir(tmp_path)
-    run_examples(name)
+    text = (ROOT / "docs" / f"{name}.md").read_text("utf-8")
+    blocks = [block for block in re.findall(r"^```python\n(.*?)^```", text, re.M | re.S) if "transformers" not in block]
+    assert blocks
+    exec("".join(blocks).replace("ibm-granite/granite-3.1-1b-a400m-instruct", "source"), {"__name__": "example"})
