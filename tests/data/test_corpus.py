@@ -196,3 +196,9 @@ def test_large_ids_survive_storage(tmp_path, last_id):
     tokenizer = load_tokenizer(write_tokenizer(tmp_path, definition))
     text = read_batches(write_text(tmp_path / "a.txt", "x</s>y"), tokenizer, 8, 1, last_id + 1)
     assert counted_targets(text.batches) == [*b"x", last_id, *b"y"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_corpus_of_copies_still_gets_validation_text(corpus_of, seed):
+    corpus = corpus_of([{"text": noise(100, seed)}, {"text": noise(100, seed + 10)}] * 1000)
+    assert next(corpus.validation_batches(1, ALL)).counted.any()

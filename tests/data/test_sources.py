@@ -119,3 +119,10 @@ def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, mo
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(line.encode() + b"a" * 10**6 + b"\xff"))
     with pytest.raises(ZooError, match="line 2 is over the limit"):
         read(tmp_path)
+
+
+def test_a_link_to_a_missing_shard_is_refused(tmp_path):
+    (tmp_path / "a.txt").write_text("here")
+    (tmp_path / "b.txt").symlink_to(tmp_path / "gone.txt")
+    with pytest.raises(ZooError, match=r"b\.txt is a link to nothing"):
+        sources.find_files(str(tmp_path))

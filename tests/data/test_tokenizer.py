@@ -175,3 +175,15 @@ def test_a_missing_or_broken_tokenizer_is_one_line(tmp_path, content):
         (tmp_path / "tokenizer.json").write_text(content)
     with pytest.raises(ZooError, match=r"^.*tokenizer\.json.*$"):
         load_tokenizer(str(tmp_path))
+
+
+def test_a_template_with_carriage_returns_is_the_same_after_saving(tmp_path):
+    tokenizer = load_tokenizer(write_tokenizer(tmp_path, gpt_style(), chat_template="{{ messages }}\r\n"))
+    tokenizer.save(tmp_path / "b")
+    assert load_tokenizer(str(tmp_path / "b")).fingerprint == tokenizer.fingerprint
+
+
+def test_text_that_the_tokenizer_cannot_encode_is_one_line(tmp_path):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "[UNK]"}
+    with pytest.raises(ZooError, match="tokenizer"):
+        load_tokenizer(write_tokenizer(tmp_path, gpt_style() | {"model": model})).encode_batch(["b"])

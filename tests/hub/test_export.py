@@ -141,3 +141,10 @@ def test_a_failed_export_leaves_nothing(error, raised, model, tmp_path, monkeypa
 def test_help_does_not_import_jax():
     script = "import sys; sys.modules['jax'] = None; import zoo.export; zoo.export.main()"
     assert "--out" in subprocess.run([sys.executable, "-c", script, "--help"], capture_output=True, text=True).stdout
+
+
+def test_a_buckets_address_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ZooError, match="on a file system"):
+        export(zoo.load(FIXTURES / "mixtral"), "gs://bucket/model")
+    assert not any(tmp_path.iterdir())

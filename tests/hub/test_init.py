@@ -125,3 +125,13 @@ def test_an_upcycled_run_learns_resumes_without_its_source_and_exports(tmp_path)
     assert np.ptp(np.asarray(trained.runs[0].mlp.experts.w_down), axis=1).any()
     assert export(trained, tmp_path / "out") == "mixtral"
     assert_same_weights(zoo.load(tmp_path / "out"), trained)
+
+
+def test_in_python_the_config_and_the_overrides_both_count():
+    config = RunConfig(init=str(FIXTURES / "mixtral")).updated({"model.remat": True, "data.tokenizer": "bytes"})
+    config = resolve(config, {"model.moe.top_k": 10, "trainer.steps": 7}).config
+    assert (config.model.remat, config.model.moe.top_k, config.trainer.steps) == (True, 10, 7)
+
+
+def test_the_end_token_of_a_tokenizer_that_the_source_lacks_stops_generation():
+    assert 256 in resolved("mixtral").generation["eos_token_id"]

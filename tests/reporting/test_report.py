@@ -160,13 +160,12 @@ def test_names_and_settings_stay_text(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_page(tmp_path, monkeypatch):
-    def fill_the_disk(path, data):
-        path.write_text("half")
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
     run = make_run(tmp_path / "a")
     (run / "report.html").write_text("old")
-    monkeypatch.setattr(type(run), "write_bytes", fill_the_disk)
+    monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(OSError, match=r"No space.*report\.html'"):
         write_report([run], run / "report.html")
     assert (run / "report.html").read_text() == "old"

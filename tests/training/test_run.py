@@ -155,3 +155,72 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_its_step(run, tmp_path):
     with pytest.raises(ZooError, match=r"is (nan|inf) at step [23]\b"):
         run(tmp_path / "run", **{"optimizer.learning_rate": 1e30})
     assert not any((tmp_path / "run").glob("checkpoints/*"))
+
+
+def test_a_run_that_fails_before_its_first_step_does_not_hold_the_folder(run, whole, tmp_path, monkeypatch):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(loop, "compile_step", out_of_memory)
+        run(tmp_path / "run", **{"trainer.batch_size": 16})
+    run(tmp_path / "run")
+    assert_same_run(tmp_path / "run", whole[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model.moe.matmul": "mosaic", "model.dtype": "bfloat16"}, "needs a Hopper GPU"),
+        ({"run_dir": "gs://bucket/run"}, "on a file system"),
+        ({"trainer.extended_at": [30], "trainer.extended_from": [30]}, "rising steps below 24"),
+        ({"trainer.step": 3}, "trainer.steps"),
+    ],
+)
+def test_a_run_that_cannot_work_is_refused_before_it_writes(text, tmp_path, monkeypatch, settings, cause):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ZooError, match=cause):
+        train(tiny(**{"data.train": text}), settings)
+    assert not any(tmp_path.iterdir())
+
+
+def test_text_may_move_and_the_run_may_lie_beside_it(run, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.txt").write_text(TEXT)
+    (tmp_path / "held.txt").write_text("61 times 61 is 3721.\n")
+    settings = {"data.train": str(tmp_path / "data"), "trainer.steps": 2}
+    run(tmp_path / "data/run", **settings, **{"data.validation": str(tmp_path / "held.txt")})
+    moved = (tmp_path / "held.txt").rename(tmp_path / "moved.txt")
+    assert run(tmp_path / "data/run", **settings, **{"data.validation": str(moved)}).step == 2
+
+
+def test_an_evaluation_without_a_reply_to_score_loses_nothing(run, tmp_path, caplog):
+    def chat(n):
+        return {"messages": [{"role": "user", "content": f"{n} " * 900}, {"role": "assistant", "content": "yes"}]}
+
+    (tmp_path / "chats.jsonl").write_text(json.dumps(chat(1)))
+    (tmp_path / "held.jsonl").write_text(json.dumps(chat(2)))
+    files = {"data.train": str(tmp_path / "chats.jsonl"), "data.validation": str(tmp_path / "held.jsonl")}
+    assert "val_loss" not in run(tmp_path / "run", **files, **{"trainer.steps": 2}).metrics
+    assert (tmp_path / "run/checkpoints/2").is_dir()
+    assert "raise data.seq_len" in caplog.text
+
+
+def test_a_fine_tune_is_the_same_run_only_with_the_same_settings_and_source_weights(copy, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"init": "copy", "data.train": text, "trainer.steps": 2, "trainer.batch_size": 8}
+    settings |= {"trainer.eval_batches": 1, "model.moe.router.balance_weight": 0.5}
+    train(RunConfig(run_dir="tuned"), settings | {"init_revision": "16"})
+    recorded = load_config(RunConfig, "tuned/config.yaml")
+    assert recorded.data.seq_len == 16  # the default is past the source's context
+    train(recorded, {"run_dir": "again"})
+    assert_same_run("again", "tuned")
+    train(recorded, {"run_dir": "newest", "init_revision": None})
+    assert load_config(RunConfig, "newest/config.yaml").init_revision == "24"
+    assert curve("newest") != curve("tuned")
+
+    shutil.rmtree(copy)
+    assert train(RunConfig(run_dir="tuned"), settings).step == 2
+    del settings["model.moe.router.balance_weight"]
+    with pytest.raises(ZooError, match=r"balance_weight 0\.5, not 0\.03"):
+        train(RunConfig(run_dir="tuned"), settings)

@@ -1,6 +1,7 @@
 """Settings of the training loop."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from zoo.config.section import Section
 
@@ -38,6 +39,11 @@ class TrainerConfig(Section):
         self.require_positive("steps", "batch_size", "microbatches", "log_every", "eval_every", "eval_batches")
         self.require_positive("checkpoint_every", "keep_checkpoints")
         self.require(len(self.extended_at) == len(self.extended_from), "extended_from", "give one for each extended_at")
+        self.require(
+            all(before < after for before, after in pairwise((0, *self.extended_at, self.steps))),
+            "extended_at",
+            f"give rising steps below {self.steps}, or for a new schedule set it and extended_from to []",
+        )
         self.require(0 <= self.seed < 2**31, "seed", f"set it between 0 and {2**31 - 1}")
         self.require(
             self.batch_size % self.microbatches == 0,

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from jaxtyping import UInt
 
-from zoo.data.encoding import Frame, encode, token_dtype
+from zoo.data.encoding import Frame, encode, flags, token_dtype
 from zoo.data.passages import PassageCutter
 from zoo.data.sources import file_format, find_files, read_documents
 from zoo.data.tokenizer import Tokenizer
@@ -34,6 +34,8 @@ class Tokenized(NamedTuple):
     checksum: str
     largest_id: int
     text_bytes: int
+    chat_length: int
+    """The mean tokens in a chat; 0 without any."""
 
 
 def tokenize(source: str | None, field: str, tokenizer: Tokenizer, frame: Frame) -> Tokenized:
@@ -79,7 +81,7 @@ def _write(folder: Path, name: str, files: list[Path], field: str, tokenizer: To
 
     folder.mkdir(exist_ok=True)
     cutter, hasher = PassageCutter(token_dtype(tokenizer)), xxhash.xxh3_128()
-    length = largest_id = text_bytes = 0
+    length = largest_id = text_bytes = chats = chat_tokens = 0
     size = sum(path.stat().st_size for path in files)
     with (
         tqdm(desc="Tokenising", total=size, unit="B", unit_scale=True, delay=1, mininterval=1, leave=False) as progress,
@@ -92,11 +94,14 @@ def _write(folder: Path, name: str, files: list[Path], field: str, tokenizer: To
             passages.write(cutter.add(block).tobytes())
             length += len(block.tokens)
             largest_id, text_bytes = max(largest_id, block.largest_id), text_bytes + block.text_bytes
+            if block.is_chat:
+                chats += int((block.tokens >= flags(block.tokens.dtype)[0]).sum())
+                chat_tokens += len(block.tokens)
         passages.write(cutter.finish().tobytes())
     if length < 2:
         raise ZooError(f"{name} is empty: give a file, folder or glob that holds text")
     # No fsync: whatever a power cut loses fails the checksum, and is made again.
-    summary = {"largest_id": largest_id, "text_bytes": text_bytes}
+    summary = {"largest_id": largest_id, "text_bytes": text_bytes, "chat_length": chat_tokens // max(chats, 1)}
     checksum = _checksum(hasher.hexdigest(), folder, summary)
     (folder / "summary.json").write_text(json.dumps(summary | {"checksum": checksum}))
 
@@ -105,7 +110,7 @@ def _open(entry: Path, tokenizer: Tokenizer) -> Tokenized | None:
     """The entry, unless it is absent or damaged."""
     try:
         cached = _map(entry, tokenizer)
-        summary = {"largest_id": cached.largest_id, "text_bytes": cached.text_bytes}
+        summary = {name: getattr(cached, name) for name in ("largest_id", "text_bytes", "chat_length")}
         return cached if cached.checksum == _checksum(_digest(entry / "tokens.bin"), entry, summary) else None
     except (OSError, ValueError, TypeError):
         return None

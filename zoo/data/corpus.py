@@ -68,6 +68,11 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, vocab_size: int, batch
     frame = Frame(tokenizer.opening_ids, [tokenizer.eos_id])
     sources = config.mixture or (config.train,)
     parts = [_tokenize(source, config.text_field, tokenizer, frame, vocab_size) for source in sources]
+    if 2 * (chat_length := max(part.chat_length for part in parts)) > config.seq_len:
+        log.warning(
+            f"Chats average {chat_length} tokens, so rows of {config.seq_len} part many replies from their prompts: "
+            f"raise data.seq_len to {4 * chat_length} or more."
+        )
     if config.validation is None:
         held_parts, held = parts, _hold_out(parts, config)
         validation = [

@@ -79,7 +79,8 @@ def choose(table: Path, total: int, budget: int) -> Passages:
     """
     # Hashes are uniform, so those wanted lie under this bound, and only they need be in memory.
     bound = 4 * budget / total + 64 * PASSAGE.itemsize / table.stat().st_size
-    low = np.concatenate([each[each["hash"] / 2.0**64 <= bound] for each in read_passages(table)])
+    while (low := _lowest(table, bound))["length"].sum() < budget and bound < 1:
+        bound *= 4  # a corpus of many copies has few hashes, which may all lie high
     _, firsts, copies = np.unique(low["hash"], return_index=True, return_counts=True)
     chosen = low[firsts]
     excess = np.cumsum(chosen["length"] * copies) - budget
@@ -89,6 +90,10 @@ def choose(table: Path, total: int, budget: int) -> Passages:
         chosen["start"][last] += trim
         chosen["length"][last] -= trim
     return chosen[: last + 1]
+
+
+def _lowest(table: Path, bound: float) -> Passages:
+    return np.concatenate([each[each["hash"] / 2.0**64 <= bound] for each in read_passages(table)])
 
 
 def spans_without(table: Path, total: int, held: Passages) -> tuple[Int[np.ndarray, " N"], Int[np.ndarray, " N"]]:

@@ -40,6 +40,8 @@ def find_files(source: str | None) -> list[Path]:
     # A name that exists is no pattern, whatever brackets it holds.
     matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
     files = {file for path in map(Path, matches) for file in (_walk(path) if path.is_dir() else [path])}
+    if broken := [file for file in files if not file.exists()]:
+        raise ZooError(f"{min(broken)} is a link to nothing: restore what it points to, or delete it")
     if not (files := sorted(filter(Path.is_file, files))):
         raise ZooError(f"there is no file at {source!r}: give a text, JSONL or Parquet file, a folder or a glob")
     return files
@@ -64,6 +66,9 @@ def _walk(folder: Path, skip: tuple[str, ...] = ()) -> list[Path]:
     skip = (".", "__pycache__", *skip)
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=_refuse_folder, followlinks=True):
+        if "run.json" in names and "tokenizer" in folders:  # a run folder, which may well lie beside the text
+            folders.clear()
+            continue
         # A link back up the tree would repeat every file.
         seen.add(Path(parent).resolve())
         folders[:] = sorted(n for n in folders if not n.startswith(skip) and Path(parent, n).resolve() not in seen)

@@ -118,11 +118,12 @@ class Tokenizer:
 
     def _encode_marked_up(self, texts: list[str]) -> list[Integer[np.ndarray, "_"]]:
         """As `encode_batch`, but a special token's name always stands for the token."""
-        if _VERSION_0:
-            encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
-            return [np.array(encoding.ids, np.uint32) for encoding in encodings]
-        encodings = self._library.encode_batch(texts, add_special_tokens=False)
-        return [np.from_dlpack(encoding.ids_dlpack) for encoding in encodings]
+        encode = self._library.encode_batch_fast if _VERSION_0 else self._library.encode_batch
+        try:
+            encodings = encode(texts, add_special_tokens=False)
+        except Exception as error:  # tokenizers 0.x raises nothing narrower
+            raise ZooError(f"the tokenizer cannot encode the text ({error}): use another tokenizer") from error
+        return [np.array(each.ids, np.uint32) if _VERSION_0 else np.from_dlpack(each.ids_dlpack) for each in encodings]
 
     def _encode_chats(self, chats: list[tuple[Messages, bool]], now: datetime) -> list[Integer[np.ndarray, "_"]]:
         template = self.chat_template or self.decode(self.opening_ids) + chat.DEFAULT_TEMPLATE

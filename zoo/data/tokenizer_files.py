@@ -56,7 +56,7 @@ def read_files(spec: str) -> TokenizerFiles:
 
     template = settings.get("chat_template")
     if (file := path.with_name("chat_template.jinja")).is_file():
-        template = file.read_text("utf-8-sig")
+        template = file.read_bytes().decode("utf-8-sig")
     elif isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     return TokenizerFiles(definition, special, template)

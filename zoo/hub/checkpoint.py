@@ -25,12 +25,16 @@ _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.jso
 class HubCheckpoint:
     """A pretrained model. Opening one reads, or downloads, only its small files."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
         self._source, self._folder = source, Path(source).expanduser()
         self._remote = not self._folder.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) is not None
         with self._naming(source):
             if self._remote:
-                self._folder = _download(source, ["config.json", "generation_config.json", INDEX, *_TOKENIZER])
+                small = ["config.json", "generation_config.json", INDEX, *_TOKENIZER]
+                self._folder = _download(source, small, revision)
+            elif revision is not None:
+                raise ZooError("only a run folder or a hub id has revisions: set init_revision to null")
+            self.revision: str | None = self._folder.name if self._remote else None
             if not (self._folder / "config.json").is_file():
                 raise ZooError(
                     "found no config.json: give a run folder, a Hugging Face folder or a hub id (OWNER/NAME)"
@@ -74,7 +78,7 @@ class HubCheckpoint:
             raise ZooError(f"{INDEX} must map each tensor to a file beside it: download the checkpoint again")
         files = sorted(set(index.values())) or [WEIGHTS]
         if self._remote and not all((self._folder / name).is_file() for name in files):
-            _download(self._source, files, revision=self._folder.name)
+            _download(self._source, files, self.revision)
         absent = [name for name in files if not (self._folder / name).is_file()]
         if absent and self._remote:  # out of reach of the hub, its client gives whatever is cached
             raise ZooError(
@@ -109,7 +113,7 @@ class HubCheckpoint:
             raise ZooError(f"{place}: {error}") from error
 
 
-def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
+def _download(repo: str, files: list[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow to import
 
     try:
@@ -118,6 +122,8 @@ def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
         raise ZooError("the model is gated: accept its terms on its hub page, then run `hf auth login`") from error
     except errors.RepositoryNotFoundError as error:
         raise ZooError("no such folder or hub model: check the name or, if it is private, `hf auth login`") from error
+    except errors.RevisionNotFoundError as error:
+        raise ZooError(f"it has no revision {revision}: set init_revision to a branch, tag or commit") from error
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         raise ZooError(
             "this is no folder, is not cached in full, and the hub is out of reach: "

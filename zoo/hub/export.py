@@ -73,6 +73,8 @@ def require_empty(folder: str | os.PathLike) -> Path:
     path = Path(folder).expanduser().resolve()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ZooError(f"{path} is in use, and export overwrites nothing: name a new or empty folder")
+    if "://" in os.fspath(folder) or path.is_mount():
+        raise ZooError(f"export cannot rename its finished work to {folder}: name a new folder on a file system")
     return path
 
 

@@ -16,15 +16,10 @@ from zoo.training.source import Source
 log = logging.getLogger("zoo")
 
 
-def stated(user_model: dict[str, Any]) -> dict[str, Any]:
-    """The user's model settings, less the nulls that only mean "work it out"."""
-    open_ended = ("vocab_size", "max_seq_len", "dense_dim", *derived(ModelConfig()))
-    return {key: value for key, value in user_model.items() if value is not None or key not in open_ended}
-
-
 def adopt(model: ModelConfig, user_model: dict[str, Any], name: str) -> ModelConfig:
     """The source's architecture with the user's training settings, upcycled if they ask a dense source for experts."""
-    chosen = stated(user_model)
+    open_ended = ("vocab_size", "max_seq_len", "dense_dim", *derived(ModelConfig()))  # null only means "work it out"
+    chosen = {key: value for key, value in user_model.items() if value is not None or key not in open_ended}
     fixed = {key: value for key, value in chosen.items() if key not in TRAINING_SETTINGS}
     if not model.moe_layers and any(key.startswith(("moe.", "dense_layers")) for key in fixed):
         model = upcycled_config(model, fixed)

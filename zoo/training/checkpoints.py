@@ -66,13 +66,13 @@ class Checkpoints:
             for step in self.steps()[: -self._keep]:
                 shutil.rmtree(self._set_aside(step, "deleting"))
 
-    def restore(self, like: Any, *, repair: bool = False) -> tuple[int, Any]:
+    def restore(self, like: Any, steps: list[int] | None = None, *, repair: bool = False) -> tuple[int, Any]:
         """The newest intact checkpoint's step, and its arrays as `like`, which may be part of what was saved.
 
-        With `repair`, damaged ones are renamed so that training can save their steps again.
+        `steps` narrows the choice. With `repair`, damaged ones are renamed so that training can save their steps again.
         """
         damaged = []
-        for step in reversed(self.steps()):
+        for step in reversed(steps or self.steps()):
             try:
                 state = self._read(step, like)
             except Exception as error:  # orbax reports a short or missing file as a bare Exception

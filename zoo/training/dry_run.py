@@ -1,7 +1,8 @@
 """What a run would cost, on a mesh that need not exist."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -9,7 +10,7 @@ from zoo.config import MoEBackend, RunConfig
 from zoo.mesh import abstract_mesh, axis_sizes
 from zoo.training.cost import count_parameters, flops_per_token
 from zoo.training.footprint import Memory, Traffic, memory, traffic
-from zoo.training.resolve import check_mesh, resolve
+from zoo.training.resolve import check_mesh, overridden, resolve
 from zoo.training.step import abstract_state
 
 
@@ -60,13 +61,14 @@ class Plan:
         )
 
 
-def plan(config: RunConfig, chosen: Collection[str] | None = None) -> Plan:
-    """Parameters, FLOPs, memory and traffic, without weights or text. `chosen` is as for `train`."""
+def plan(config: RunConfig, overrides: Mapping[str, Any] | None = None) -> Plan:
+    """Parameters, FLOPs, memory and traffic, without weights or text. `overrides` are as for `train`."""
+    config, _ = overridden(config, overrides)
     if config.init is None and config.model.vocab_size is not None:
-        config = config.updated({"data.tokenizer": None})  # it would be a download, for a size that is known
+        overrides = {**(overrides or {}), "data.tokenizer": None}  # it would be a download, for a size that is known
     data, expert = axis_sizes(config.mesh, jax.local_device_count() * (config.distributed.num_processes or 1))
     platform = jax.default_backend() if data * expert == jax.local_device_count() else "accelerator"
-    config = resolve(config, chosen).config
+    config = resolve(config, overrides).config
     with jax.sharding.use_abstract_mesh(abstract_mesh(data, expert)):
         backend, state = check_mesh(config), abstract_state(config)
         costs = memory(config, state, backend, platform), traffic(config, state.model, backend)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from zoo.config import RunConfig
+from zoo.config import ModelConfig, RunConfig
 from zoo.config_file import dump_config, load_config
 from zoo.data.tokenizer import Tokenizer, load_tokenizer
 from zoo.errors import ZooError
@@ -24,6 +24,8 @@ class Record(NamedTuple):
     config: RunConfig
     data_fingerprint: str
     generation: dict[str, Any]
+    source_model: ModelConfig | None
+    """The architecture of `init`, so that resuming does not need it."""
 
 
 class RunFolder:
@@ -43,17 +45,19 @@ class RunFolder:
             return None
         try:
             manifest = json.loads(self._manifest.read_bytes())
-            version, details = manifest["format"], (manifest.get("data"), manifest.get("generation"))
+            version = manifest["format"]
         except (ValueError, KeyError, TypeError):
             raise ZooError(f"{self._manifest} is damaged: restore it from a backup, or use another folder") from None
         if version != FORMAT:
             raise ZooError(f"{self.path} is in format {version}, and this zoo reads format {FORMAT}: upgrade zoo")
-        if not self._config.exists() and not self.metrics.exists():
-            return None  # killed while it was being created
-        return Record(load_config(RunConfig, self._config), *details)
+        if not any(self.checkpoints.glob("*")) and not (self.metrics.exists() and self.metrics.stat().st_size):
+            return None  # it ended before it had anything to lose
+        source_model = ModelConfig().updated(manifest["init"]) if manifest.get("init") else None
+        return Record(load_config(RunConfig, self._config), manifest["data"], manifest["generation"], source_model)
 
     def create(self, record: Record, tokenizer: Tokenizer) -> None:
         manifest = {"format": FORMAT, "data": record.data_fingerprint, "generation": record.generation}
+        manifest |= {"init": record.source_model.flat()} if record.source_model else {}
         write_atomically(self._manifest, json.dumps(manifest, indent=2) + "\n")
         tokenizer.save(self.path / "tokenizer")
         self.write_config(record.config)

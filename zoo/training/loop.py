@@ -5,7 +5,7 @@ import logging
 import signal
 import sys
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from zoo.config import RunConfig
+from zoo.config import GroupedMatmul, RunConfig
 from zoo.data.corpus import Corpus, open_corpus
 from zoo.data.tokenizer import Tokenizer
 from zoo.errors import ZooError
@@ -25,7 +25,7 @@ from zoo.training.cost import count_parameters, flops_per_token, peak_flops
 from zoo.training.folder import Record, RunFolder
 from zoo.training.metrics import Meter, MetricsLog, require_finite
 from zoo.training.processes import deferred_signals, join_cluster, own_rows, place
-from zoo.training.resolve import check_mesh, continued, require_same_run, resolve
+from zoo.training.resolve import check_mesh, continued, overridden, require_same_run, resolve
 from zoo.training.schedule import learning_rate
 from zoo.training.step import TrainState, abstract_state, compile_step, init_state
 
@@ -44,25 +44,29 @@ class Result(NamedTuple):
     """The signal that stopped the run early, if one did."""
 
 
-def train(config: RunConfig, chosen: Collection[str] | None = None) -> Result:
+def train(config: RunConfig, overrides: Mapping[str, Any] | None = None) -> Result:
     """Train, or go on with the run in `config.run_dir`.
 
-    `chosen` names the dotted keys that the user set, which alone can contradict `init`. By default they are those that
-    differ from their defaults.
+    `overrides` are settings by dotted key. Only they, and those of `config` that differ from their defaults, can
+    contradict `init`.
     """
+    config, _ = overridden(config, overrides)
     if config.dry_run:
         raise ZooError("dry_run is true: call zoo.training.plan, or turn it off to train")
     join_cluster(config.distributed)
     folder, leads = RunFolder(config.run_dir), jax.process_index() == 0
     with jax.set_mesh(make_mesh(config.mesh)), contextlib.ExitStack() as stack:
         stored = folder.read()
-        config, tokenizer, generation, first_model = resolve(config, chosen, stored)
+        config, tokenizer, generation, source_model, first_model = resolve(config, overrides, stored)
+        if config.model.moe.matmul is GroupedMatmul.MOSAIC and jax.default_backend() != "gpu":
+            raise ZooError("model.moe.matmul is mosaic, which needs a Hopper GPU: set it to auto")
         backend = check_mesh(config)
         if stored is not None:
             require_same_run(config, stored, folder)
         corpus = open_corpus(config.data, tokenizer, config.model.vocab_size or 0, config.trainer.batch_size)
         if stored is not None and corpus.fingerprint != stored.data_fingerprint:
-            key = "data.train" if tokenizer.fingerprint == folder.tokenizer().fingerprint else "data.tokenizer"
+            text = "data.train" if config.data.validation is None else "data.train or data.validation"
+            key = text if tokenizer.fingerprint == folder.tokenizer().fingerprint else "data.tokenizer"
             raise ZooError(
                 f"{key} is not what the run in {folder.path} began with: put it back, or use another run_dir"
             )
@@ -80,12 +84,16 @@ def train(config: RunConfig, chosen: Collection[str] | None = None) -> Result:
         if state is None:
             start, state = checkpoints.restore(abstract_state(config), repair=True)
             log.info("Resuming %s after step %d.", folder.path, start)
+        elif stored is not None:
+            log.info("%s has no checkpoint, so its run starts again.", folder.path)
+        elif config.trainer.extended_at:
+            log.info("As in the run that this config records, the rate warms up again after trainer.extended_at.")
         if stored is not None:
             config = continued(config, stored.config, start)
         metrics = None
         if leads:
             if stored is None:
-                folder.create(Record(config, corpus.fingerprint, generation), tokenizer)
+                folder.create(Record(config, corpus.fingerprint, generation, source_model), tokenizer)
             else:
                 folder.write_config(config)
             metrics = stack.enter_context(contextlib.closing(MetricsLog(folder.metrics, start)))
@@ -102,7 +110,8 @@ def train(config: RunConfig, chosen: Collection[str] | None = None) -> Result:
             log.info("Stopped and saved after step %d. The same command continues the run.", step)
             return Result(state.model, step, last, "", stopped_by)
         sample = _sample(config, state.model, tokenizer, corpus)
-        summary = f"Step {step}: validation loss {last.get('val_loss', np.nan):.4f}. Saved in {folder.path}\n\n{sample}"
+        loss = f": validation loss {last['val_loss']:.4f}" if "val_loss" in last else ""
+        summary = f"Step {step}{loss}. Saved in {folder.path}\n\n{sample}"
         return Result(state.model, step, last, summary if leads else "", None)
 
 
@@ -162,8 +171,11 @@ def _run_steps(
                 line["mfu"] = line["tokens_per_s"] * flops / peak
             if evaluates:
                 held_out = (place(batch, size) for batch in corpus.validation_batches(trainer.eval_batches, rows))
-                line["val_loss"] = score(state.model, held_out).loss
-                require_finite(step, val_loss=line["val_loss"])
+                if (scored := score(state.model, held_out)).tokens:
+                    line["val_loss"] = scored.loss
+                    require_finite(step, val_loss=scored.loss)
+                else:
+                    log.warning("The evaluated text has no reply to score: raise trainer.eval_batches.")
             checkpoints.check()
             if metrics is not None:
                 metrics.write(line, durable=saves or stopping)

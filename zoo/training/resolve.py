@@ -2,20 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from zoo.config import ModelConfig, RunConfig
 from zoo.config.section import show
+from zoo.config_file import unknown_key
 from zoo.data.tokenizer import Tokenizer, load_tokenizer
 from zoo.errors import ZooError
 from zoo.kernels.options import cpu_options
 from zoo.mesh import batch_shards
 from zoo.model import Transformer
 from zoo.moe import MoEBackend, resolve_backend
-from zoo.training.adopt import adopt, initial_weights, stated
+from zoo.training.adopt import adopt, initial_weights
 from zoo.training.folder import Record, RunFolder
 from zoo.training.schedule import peak_rate
 from zoo.training.source import Source, open_source
@@ -23,10 +25,9 @@ from zoo.training.source import Source, open_source
 log = logging.getLogger("zoo")
 
 # Settings that leave the run the same run. The text and the tokenizer are compared by content, not by path.
-_FREE_ON_RESUME = (
-    *("run_dir", "mesh.", "distributed.", "model.remat", "model.moe.backend", "model.moe.matmul"),
-    *("data.train", "data.mixture", "data.tokenizer"),
-    *(f"trainer.{name}" for name in ("microbatches", "log_", "eval_", "checkpoint_", "keep_", "extended_")),
+_FREE_ON_RESUME = re.compile(
+    r"run_dir|(mesh|distributed)\..*|model\.(remat|moe\.backend|moe\.matmul)|data\.(train|mixture|validation|tokenizer)"
+    r"|trainer\.(microbatches|(log|eval|checkpoint|keep|extended)_.*)"
 )
 
 
@@ -34,61 +35,74 @@ class Resolved(NamedTuple):
     config: RunConfig
     tokenizer: Tokenizer
     generation: dict[str, Any]
+    source_model: ModelConfig | None
+    """The architecture of `init`, before the user's settings."""
     first_model: Callable[[], Transformer]
     """Makes the weights of step 0."""
 
 
-def resolve(config: RunConfig, chosen: Collection[str] | None, stored: Record | None = None) -> Resolved:
-    """Fill in what the tokenizer, `init` or a `stored` run decides.
-
-    `chosen` holds the keys that the user set. As a mapping it also gives their values, which need only suit `init`.
-    """
-    settings = config.flat() | (dict(chosen) if isinstance(chosen, Mapping) else {})
-    if chosen is None:
-        chosen = [key for key, default in RunConfig().flat().items() if settings[key] != default]
-    user_model = {key.removeprefix("model."): settings[key] for key in chosen if key.startswith("model.")}
+def resolve(config: RunConfig, overrides: Mapping[str, Any] | None = None, stored: Record | None = None) -> Resolved:
+    """Apply `overrides`, and fill in what the tokenizer, `init` or a `stored` run decides."""
+    config, chosen = overridden(config, overrides)
     paths = ("init", "data.train", "data.mixture", "data.validation")
     config = config.updated({key: _absolute(value) for key, value in config.flat().items() if key in paths})
 
-    model, tokenizer, generation, source = config.model, None, {}, None
-    if config.init is not None and stored is not None:  # the source may have moved on, or gone
-        fresh = {
-            key: value
-            for key, value in ModelConfig().flat().items()
-            if key.startswith(("moe.backend", "moe.matmul", "remat"))
-        }
-        model, generation = stored.config.model.updated(fresh | stated(user_model)), stored.generation
+    model, tokenizer, generation, source, source_model = config.model, None, {}, None, None
+    if config.init is not None and stored is not None and stored.source_model is not None:
+        # The source may have moved on, or gone, so the run's own record stands in for it.
+        source_model, generation = stored.source_model, stored.generation
         tokenizer = RunFolder(config.run_dir).tokenizer()
+        init = stored.config.init if _in_full(config.init) == stored.config.init else config.init
+        config = config.updated({"init": init, "init_revision": config.init_revision or stored.config.init_revision})
     elif config.init is not None:
-        source = open_source(config.init)
-        model = adopt(source.config, user_model, config.init)
-        tokenizer, generation = source.tokenizer(), source.generation
+        source = open_source(config.init, config.init_revision)
+        source_model, tokenizer, generation = source.config, source.tokenizer(), source.generation
+        config = config.updated({"init_revision": source.revision})
         if tokenizer is None and config.data.tokenizer is None:
             raise ZooError(f"init {config.init} has no tokenizer: set data.tokenizer")
+    if source_model is not None:
+        user_model = {key.removeprefix("model."): value for key, value in chosen.items() if key.startswith("model.")}
+        model = adopt(source_model, user_model, str(config.init))
     if tokenizer is None or config.data.tokenizer is not None:
         tokenizer, own = load_tokenizer(config.data.tokenizer or "bytes"), tokenizer
-        if (
-            own is not None
-            and stored is None
-            and own.decode(range(own.vocab_size)) != tokenizer.decode(range(own.vocab_size))
-        ):
+        if own is None:
+            generation = _stopping_at(tokenizer.eos_id, generation)
+        elif stored is None and own.decode(range(own.vocab_size)) != tokenizer.decode(range(own.vocab_size)):
             raise ZooError(
                 f"data.tokenizer {config.data.tokenizer} is not the vocabulary of init {config.init}: set it to null"
             )
 
-    seq_len, longest = config.data.seq_len, model.max_seq_len
-    if longest is not None and seq_len > longest:
+    seq_len, longest = config.data.seq_len, model.max_seq_len or config.data.seq_len
+    if seq_len > longest and "data.seq_len" in chosen:
         raise ZooError(
             f"data.seq_len is {seq_len}, past the model's context of {longest}: lower it, or raise model.max_seq_len"
         )
-    model = model.updated({"vocab_size": model.vocab_size or tokenizer.vocab_size, "max_seq_len": longest or seq_len})
-    config = config.updated({"model": model})
+    model = model.updated({"vocab_size": model.vocab_size or tokenizer.vocab_size, "max_seq_len": longest})
+    config = config.updated({"model": model, "data.seq_len": min(seq_len, longest)})
     spec = config.data.tokenizer
     config = config.updated(
         {"optimizer.learning_rate": peak_rate(config), "data.tokenizer": spec if spec == "bytes" else _absolute(spec)}
     )
     generation = generation or {"eos_token_id": tokenizer.eos_id}
-    return Resolved(config, tokenizer, generation, lambda: _first_model(config, source))
+    return Resolved(config, tokenizer, generation, source_model, lambda: _first_model(config, source))
+
+
+def overridden(config: RunConfig, overrides: Mapping[str, Any] | None) -> tuple[RunConfig, dict[str, Any]]:
+    """`config` with `overrides`, and all that the user set. Under `init`, only the source can judge `model.*` keys."""
+    settings, overrides = config.flat(), overrides or {}
+    if unknown := sorted(overrides.keys() - settings.keys()):
+        raise unknown_key(unknown[0], settings)
+    chosen = {key: settings[key] for key, default in RunConfig().flat().items() if settings[key] != default}
+    adopts = overrides.get("init", config.init) is not None
+    now = {key: value for key, value in overrides.items() if not (adopts and key.startswith("model."))}
+    return config.updated(now), chosen | dict(overrides)
+
+
+def _stopping_at(token: int, generation: dict[str, Any]) -> dict[str, Any]:
+    """`generation`, with the token that ends the training documents among its stop tokens."""
+    stops = generation.get("eos_token_id", token)
+    stops = list(dict.fromkeys([*(stops if isinstance(stops, list) else [stops]), token]))
+    return generation | {"eos_token_id": stops if len(stops) > 1 else token}
 
 
 def check_mesh(config: RunConfig) -> MoEBackend:
@@ -111,7 +125,7 @@ def require_same_run(config: RunConfig, stored: Record, folder: RunFolder) -> No
     then = stored.config.flat()
     for key, value in config.flat().items():
         longer = key == "trainer.steps" and value > then[key]
-        if value != then[key] and not longer and not key.startswith(_FREE_ON_RESUME):
+        if value != then[key] and not longer and not _FREE_ON_RESUME.fullmatch(key):
             raise ZooError(
                 f"{folder.path} holds a run with {key} {show(then[key])}, not {show(value)}: "
                 "set it back to continue that run, or use another run_dir"
@@ -142,7 +156,7 @@ def _first_model(config: RunConfig, source: Source | None) -> Transformer:
     if config.init is None:
         quickly = cpu_options(xla_backend_optimization_level=1)  # it runs once
         return jax.jit(lambda key: Transformer.init(config.model, key), compiler_options=quickly)(key)
-    return initial_weights(source or open_source(config.init), config.model, key)
+    return initial_weights(source or open_source(config.init, config.init_revision), config.model, key)
 
 
 def _absolute(name: Any) -> Any:
@@ -151,5 +165,8 @@ def _absolute(name: Any) -> Any:
         return tuple(map(_absolute, name))
     if name is None:
         return None
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) or any(sign in name for sign in "*?[") else name
+    return _in_full(name) if os.path.exists(_in_full(name)) or any(sign in name for sign in "*?[") else name
+
+
+def _in_full(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))

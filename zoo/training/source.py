@@ -20,6 +20,8 @@ class Source(Protocol):
 
     config: ModelConfig
     generation: dict[str, Any]
+    revision: str | None
+    """Which weights these are, where the source can move on: a run's step, or a hub commit."""
 
     def tokenizer(self) -> Tokenizer | None: ...
 
@@ -29,16 +31,20 @@ class Source(Protocol):
 
 
 class RunSource:
-    """The newest intact checkpoint of a run."""
+    """A run's checkpoint: by default the newest intact one."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        record = folder.read()
-        if record is None or not any(path.name.isdecimal() for path in folder.checkpoints.glob("*")):
+    def __init__(self, folder: RunFolder, revision: str | None) -> None:
+        record, steps = folder.read(), Checkpoints(folder.checkpoints).steps()
+        if record is None or not steps:
             raise ZooError(f"{folder.path} has no checkpoint yet: let the run reach trainer.checkpoint_every steps")
+        self._steps = [step for step in steps if revision in (None, str(step))]
+        if not self._steps:
+            raise ZooError(f"{folder.path} has no checkpoint {revision}: set init_revision to one of {steps}")
         self._folder, self.generation = folder, record.generation
+        self.revision: str | None = str(self._steps[-1])
         # How the run was laid out says nothing about the machine that opens it.
         self.config = record.config.model.updated(
-            {"moe.backend": "auto", "moe.matmul": "auto", "moe.capacity_factor": None}
+            {"moe.backend": "auto", "moe.matmul": "auto", "moe.capacity_factor": None, "remat": False}
         )
 
     def tokenizer(self) -> Tokenizer:
@@ -49,15 +55,15 @@ class RunSource:
             return jax.ShapeDtypeStruct(array.shape, array.dtype if path[-1].name == "selection_bias" else str(dtype))
 
         like = jax.tree.map_with_path(stored_as, eqx.filter_eval_shape(Transformer.init, config, jax.random.key(0)))
-        return Checkpoints(self._folder.checkpoints).restore({"model": like})[1]["model"]
+        return Checkpoints(self._folder.checkpoints).restore({"model": like}, self._steps)[1]["model"]
 
 
-def open_source(source: str | os.PathLike) -> Source:
+def open_source(source: str | os.PathLike, revision: str | None = None) -> Source:
     if (folder := RunFolder(os.fspath(source))).holds_a_run():
-        return RunSource(folder)
+        return RunSource(folder, revision)
     from zoo.hub.checkpoint import HubCheckpoint
 
-    return HubCheckpoint(os.fspath(source))
+    return HubCheckpoint(os.fspath(source), revision)
 
 
 def load(source: str | os.PathLike, dtype: str = "float32", *, backend: str = "auto") -> Transformer:
