@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -91,7 +92,8 @@ def test_when_a_process_dies_the_other_exits_and_both_resume_on_the_one_device_c
     with launch(tmp_path, ("-c", INTERRUPTED.format(signal=int(signal.SIGKILL))), devices=2) as (survivor, victim):
         assert victim.wait(300) == -signal.SIGKILL, logs(tmp_path)
         assert survivor.wait(2 * TIMEOUT_S) != 0
-    assert "error: lost touch with another process" in logs(tmp_path)[0]
+    # Either a collective fails, or one that waits is ended by JAX's heartbeat.
+    assert re.search("error: lost touch with another process|stopped sending heartbeats", logs(tmp_path)[0])
     assert np.isfinite(zoo.load(tmp_path / "run").embedding).all()
 
     with launch(tmp_path, devices=2) as processes:
