@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-# Rows that one pass over a matrix adds up. Each is a stream for the prefetcher, and an operation to compile.
-_STREAMS = 16
+# Rows that a pass adds up, each an operation to compile. In the pass over the matrix, each is also a stream from memory.
+_STREAMS, _TERMS = 8, 16
 # Up to this many rows, reading a matrix once for each beats copying it once for a library's product.
 FEW_ROWS = 4
 # Compile with these for a CPU. Otherwise XLA writes out every term of a sum before it adds them up, and JAX 0.10 drops
@@ -61,9 +61,10 @@ def rows_times(
     """`rows[r] @ stack[indices[r]]` in float32. Each row reads its matrix anew, so it is for a few rows."""
     terms = widened(pick(stack, indices)) * widened(rows)[..., None]
     # XLA vectorises a sum down the columns only if it is short enough to unroll.
+    most = _STREAMS
     while (depth := terms.shape[1]) > 1:
-        count = max((count for count in range(2, _STREAMS + 1) if depth % count == 0), default=depth)
-        terms = lax.optimization_barrier(terms.reshape(len(terms), count, depth // count, -1).sum(1))
+        count = max((count for count in range(2, most + 1) if depth % count == 0), default=depth)
+        terms, most = lax.optimization_barrier(terms.reshape(len(terms), count, depth // count, -1).sum(1)), _TERMS
     return terms[:, 0]
 
 
