@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--transformers", default=sys.executable, help="a Python that has torch and transformers")
     parser.add_argument("--levanter", help="a Python that has marin-levanter, which pins a JAX of its own")
     parser.add_argument("--text", help="the recipe's text; by default the built-in corpus")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for the JSON files")
     args = parser.parse_args()
     pythons = {"zoo": sys.executable, "transformers": args.transformers} | (

@@ -78,9 +78,11 @@ def compare_layer(pythons: dict[str, str], rounds: int) -> dict[str, Any]:
             if "transformers" in workers:  # batched_mm copies an expert's weights for every row
                 few = shape.tokens * shape.top_k * shape.hidden_dim * shape.expert_dim < 5e7
                 sides += [("transformers", variant) for variant in ("grouped_mm", "eager", "batched_mm")[: 2 + few]]
-            if "levanter" in workers and shape.flops * shape.num_experts < LEVANTER_MOST_FLOPS:
-                sides += [("levanter", "default"), *(("zoo", variant) for variant in LOCAL)]
             seconds = _race(workers, sides, path, rounds)
+            if "levanter" in workers and shape.flops * shape.num_experts < LEVANTER_MOST_FLOPS:
+                # Apart, because its gigabytes of scratch memory slow whatever runs next. It is far enough behind.
+                sides = [("levanter", "default"), *(("zoo", variant) for variant in LOCAL)]
+                seconds |= _race(workers, sides, path, 1)
             rows.append({"shape": shape._asdict(), "skewed": skewed, "held_out": held_out, "seconds": seconds})
             print(tuple(shape), {name: round(value * 1e3, 1) for name, value in seconds.items()}, flush=True)
         return {"versions": {library: worker.ask("versions") for library, worker in workers.items()}, "rows": rows}
@@ -93,16 +95,14 @@ def _race(workers: dict[str, Worker], sides: list[tuple[str, str]], path: Path, 
         if isinstance(values, str):
             print(f"{' '.join(side)} cannot run this shape: {values}")
         else:
-            np.testing.assert_allclose(
-                values, norms["zoo", "auto"], rtol=1e-4, err_msg=f"{side} computes something else"
-            )
+            np.testing.assert_allclose(values, norms[sides[0]], rtol=1e-4, err_msg=f"{side} computes something else")
             times[side] = []
     for _ in range(rounds):
         for (library, variant), values in times.items():
             # A variant that has already lost to its own library's best by half is not timed again.
             best = min((min(other) for side, other in times.items() if side[0] == library and other), default=0)
             if library == "zoo" or not values or min(values) < 1.5 * best:
-                values.append(workers[library].ask("time", variant, 0.15))
+                values.append(workers[library].ask("time", variant, 0.3))
     for worker in workers.values():
         worker.ask("clear")
     return {" ".join(side): statistics.median(values) for side, values in times.items()}

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 Step = Callable[[], list[Any]]
+LONG_CALL_S = 2
+"""A call this long is timed once."""
 
 
 def jax_step(layer: Callable[..., Any], problem: dict[str, np.ndarray], w13: np.ndarray) -> Step:
@@ -65,12 +67,13 @@ def transformers_step(variant: str, problem: dict[str, np.ndarray]) -> Step:
 
 
 def seconds(step: Step, budget: float) -> float:
+    """The median call. The first finds the caches and the allocator as another process left them, so it is left out."""
     times: list[float] = []
-    while sum(times) < budget:
+    while sum(times[1:]) < budget and sum(times[:1]) < LONG_CALL_S:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times[1:] or times)
 
 
 def main(library: str) -> None:
