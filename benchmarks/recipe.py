@@ -1,7 +1,8 @@
-"""Wall time to a validation loss: the default run beside transformers' Qwen3-MoE with tuned AdamW."""
+"""Wall time to a validation loss: the default recipe beside transformers' Qwen3-MoE with tuned AdamW."""
 
 import itertools
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -19,22 +20,29 @@ from zoo.hub.export import export
 from zoo.model import Transformer
 
 PEER_SECONDS, TRIAL_SECONDS = 300, 45
-RATES = (0.0015, 0.003, 0.006)
+RATES = (0.00075, 0.0015, 0.003)
 # More than transformers can take in its time on a few cores. It stops at the deadline.
 MOST_STEPS = 20_000
+
+
+def time_zoo(run_dir: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    with mock.patch.dict(os.environ, ZOO_CACHE_DIR=f"{run_dir}-empty-cache"):
+        start = time.time()
+        lines = run_zoo(run_dir, settings)
+        seconds = time.time() - start
+    row = {"seconds": seconds, "steps": lines[-1]["step"], "val_loss": lines[-1]["val_loss"]}
+    row |= {"step_s": statistics.mean(line["step_s"] for line in lines), "imbalance": max(lines[-1]["imbalance"])}
+    print("zoo", row, flush=True)
+    return row | {"least_load": min(map(min, lines[-1]["expert_load"]))}
 
 
 def compare_recipes(python: str, text: str | None) -> dict[str, Any]:
     """Both sides get the same architecture, batches and held-out text. Both clocks start with the process."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        with mock.patch.dict(os.environ, ZOO_CACHE_DIR=str(folder / "empty-cache")):
-            start = time.time()
-            lines = run_zoo(folder / "run", {"data.train": text or "null"})
-            seconds = time.time() - start
-        ours = {"seconds": seconds, "steps": lines[-1]["step"], "val_loss": lines[-1]["val_loss"]}
-        ours |= {"imbalance": max(lines[-1]["imbalance"]), "least_load": min(map(min, lines[-1]["expert_load"]))}
-        print("zoo", ours, flush=True)
+        first = time_zoo(folder / "run", {"data.train": text or "null"})
+        steps = first["steps"] + int((PEER_SECONDS / 2 - first["seconds"]) / first["step_s"])
+        ours = [first, time_zoo(folder / "longer", {"data.train": text or "null", "trainer.steps": steps})]
 
         config, tokenizer = load_config(RunConfig, folder / "run" / "config.yaml"), load_tokenizer("bytes")
         export(Transformer.init(config.model, jax.random.key(0)), folder / "model", tokenizer)

@@ -7,7 +7,19 @@ from typing import Any
 
 from tables import Bar, table
 
-__all__ = ["bench", "decode", "gpu", "growth", "layer", "levanter", "recipe", "start_up", "step", "tokenize"]
+__all__ = [
+    "bench",
+    "decode",
+    "gpu",
+    "growth",
+    "layer",
+    "levanter",
+    "recipe",
+    "start_up",
+    "step",
+    "tokenize",
+    "upcycling",
+]
 
 RESULTS = Path(__file__).parent.parent / "results"
 
@@ -99,13 +111,13 @@ def levanter() -> str:
 def recipe() -> str:
     results, lines = _read("recipe-jax*"), []
     for each in results:
-        ours, theirs = each["zoo"], each["transformers"]
-        for name, side in ((f"`zoo.train`, {_jax(each)}", ours), (f"transformers, AdamW at {theirs['rate']}", theirs)):
-            seconds = Bar(f"{side['seconds']:.0f}", side["seconds"] / theirs["seconds"], ours=side is ours)
+        theirs, names = each["transformers"], (f"`zoo.train`, {_jax(each)}", "with more steps")
+        for name, side in (*zip(names, each["zoo"], strict=True), (f"transformers at {theirs['rate']}", theirs)):
+            seconds = Bar(f"{side['seconds']:.0f}", side["seconds"] / theirs["seconds"], ours=side is not theirs)
             lines.append([each["text"], name, seconds, side["steps"], f"{side['val_loss']:.3f}"])
-    busiest = max(each["zoo"]["imbalance"] for each in results)
+    busiest = max(run["imbalance"] for each in results for run in each["zoo"])
     header = ["Text", "Run", "Seconds", "Steps", "Validation loss"]
-    return f"{table(header, lines)}\n\nOur busiest expert ends at {busiest:.2f}× the mean load. {_hardware(results)}"
+    return f"{table(header, lines)}\n\nNo expert of ours ends above {busiest:.2f}× the mean load. {_hardware(results)}"
 
 
 def start_up() -> str:
@@ -159,6 +171,13 @@ def tokenize() -> str:
         for each in _read("tokenize-*")
     ]
     return table(["`tokenizers`", "Corpus, MB", "Cores", "Library, MB/s", "`zoo`, MB/s", "Share", "Peak MB"], lines)
+
+
+def upcycling() -> str:
+    result = _read("pretrained")[0]["upcycle"]
+    losses = [f"{result[f'{stage}_loss']:.5f}" for stage in ("dense", "upcycled", "trained")]
+    header = ["Dense loss", "Upcycled", "Trained", "Relative error of the exported logits"]
+    return table(header, [[*losses, f"{result['export_logit_error']:.0e}"]])
 
 
 def gpu() -> str:

@@ -200,10 +200,13 @@ def test_the_command_writes_into_the_run_folder_without_importing_jax(tmp_path):
 
 @pytest.mark.skipif(shutil.which("chromium") is None, reason="needs chromium on PATH")
 def test_a_browser_draws_every_chart_in_a_narrow_window(tmp_path):
-    lines = [line(1), line(2, expert_load=[EVEN[0], [0, 100, 100, 200]])]
+    lines = [line(1, imbalance=[2.5, 3]), line(2, expert_load=[EVEN[0], [0, 100, 100, 200]], imbalance=[1.3, 2])]
     _, charts = report(make_run(tmp_path / ODD_NAME, lines), make_run(tmp_path / ("long" * 30)))
     probe = """<script>addEventListener("load", () => console.log("seen", JSON.stringify({
         drawn: document.querySelectorAll(".chart:has(.js-line, .hm image[*|href])").length,
+        offScale: [...document.querySelectorAll(".chart:has(.js-line)")].filter(({data, _fullLayout: {yaxis}}) =>
+            data.flatMap(line => line.y).map(y => yaxis.d2p(y)).some(pixel => pixel < -1 || pixel > yaxis._length + 1)
+        ).length,
         overflows: document.documentElement.scrollWidth > innerWidth,
         fetched: performance.getEntriesByType("resource").length,
         name: document.querySelector("h3").textContent,
@@ -218,4 +221,4 @@ def test_a_browser_draws_every_chart_in_a_narrow_window(tmp_path):
     messages = re.findall(r'CONSOLE.*?\] "(.*)", source', log)
     assert len(messages) == 1, messages  # a script error or a blocked request would be a second
     seen = json.loads(messages[0].removeprefix("seen "))
-    assert seen == {"drawn": len(charts), "overflows": False, "fetched": 0, "name": ODD_NAME}
+    assert seen == {"drawn": len(charts), "offScale": 0, "overflows": False, "fetched": 0, "name": ODD_NAME}

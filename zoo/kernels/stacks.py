@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-# Rows that a pass adds up, each an operation to compile. In the pass over the matrix, each is also a stream from memory.
+# Rows that a pass adds up, each an operation to compile. In the first pass, each is also a stream from memory.
 _STREAMS, _TERMS = 8, 16
 # Up to this many rows, reading a matrix once for each beats copying it once for a library's product.
 FEW_ROWS = 4

@@ -45,7 +45,7 @@ def router_charts(runs: Sequence[Run]) -> list[Chart]:
     imbalance = "The busiest expert's load over the mean; 1 is even. Solid: the worst layer. Dotted: the mean."
     entropy = "In nats; ln(experts) is the most. Solid: the lowest layer. Dotted: the mean."
     return _with_data(
-        _over_steps("Imbalance", imbalance, layers("imbalance", np.max), LOG | {"autorangeoptions": {"include": 1}}),
+        _over_steps("Imbalance", imbalance, layers("imbalance", np.max), LOG),
         _over_steps("Router entropy", entropy, layers("router_entropy", np.min), FROM_ZERO),
         _over_steps("Balance loss", "1 at perfect balance.", _lines(runs, "balance_loss"), {}),
         _over_steps("Router z-loss", "Grows with the router's logits.", _lines(runs, "router_z_loss"), FROM_ZERO),
