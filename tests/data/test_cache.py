@@ -43,7 +43,7 @@ def test_the_stored_form_does_not_depend_on_compression_or_the_number_of_cores(t
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     in_blocks = cache.tokenize(str(tmp_path / "a.jsonl.gz"), "text", byte_tokenizer, FRAME)
     assert in_blocks.passages != whole.passages
-    assert in_blocks.checksum == whole.checksum
+    assert in_blocks.digest == whole.digest
 
 
 @pytest.mark.parametrize("name", ["tokens.bin", "passages.bin", "summary.json"])
@@ -66,7 +66,7 @@ def test_those_who_start_together_tokenise_once(source, byte_tokenizer, builds, 
 
     def start(_):
         barrier.wait()
-        return cache.tokenize(source, "text", byte_tokenizer, FRAME).checksum
+        return cache.tokenize(source, "text", byte_tokenizer, FRAME).digest
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(start, range(4)))) == 1
@@ -89,7 +89,7 @@ def test_what_a_killed_process_left_is_replaced(source, byte_tokenizer):
     first = cache.tokenize(source, "text", byte_tokenizer, FRAME)
     partial = first.passages.parent.rename(first.passages.parent.with_suffix(".partial"))
     (partial / "passages.bin").write_bytes(b"half")
-    assert cache.tokenize(source, "text", byte_tokenizer, FRAME).checksum == first.checksum
+    assert cache.tokenize(source, "text", byte_tokenizer, FRAME).digest == first.digest
     assert not partial.exists()
 
 

@@ -31,7 +31,8 @@ class Tokenized(NamedTuple):
     tokens: UInt[np.ndarray, " N"]
     """Memory-mapped, with `encoding.flags` in the high bits."""
     passages: Path
-    checksum: str
+    digest: str
+    """A hash of the tokens alone. Run folders store it, so it must not follow what else the cache keeps."""
     largest_id: int
     text_bytes: int
     chat_length: int
@@ -101,28 +102,30 @@ def _write(folder: Path, name: str, files: list[Path], field: str, tokenizer: To
     if length < 2:
         raise ZooError(f"{name} is empty: give a file, folder or glob that holds text")
     # No fsync: whatever a power cut loses fails the checksum, and is made again.
-    summary = {"largest_id": largest_id, "text_bytes": text_bytes, "chat_length": chat_tokens // max(chats, 1)}
-    checksum = _checksum(hasher.hexdigest(), folder, summary)
-    (folder / "summary.json").write_text(json.dumps(summary | {"checksum": checksum}))
+    summary = {"digest": hasher.hexdigest(), "largest_id": largest_id, "text_bytes": text_bytes}
+    summary["chat_length"] = chat_tokens // max(chats, 1)
+    (folder / "summary.json").write_text(json.dumps(summary | {"checksum": _checksum(folder, summary)}))
 
 
 def _open(entry: Path, tokenizer: Tokenizer) -> Tokenized | None:
     """The entry, unless it is absent or damaged."""
     try:
         cached = _map(entry, tokenizer)
-        summary = {name: getattr(cached, name) for name in ("largest_id", "text_bytes", "chat_length")}
-        return cached if cached.checksum == _checksum(_digest(entry / "tokens.bin"), entry, summary) else None
+        return cached if cached.digest == _digest(entry / "tokens.bin") else None
     except (OSError, ValueError, TypeError):
         return None
 
 
 def _map(entry: Path, tokenizer: Tokenizer) -> Tokenized:
+    summary = dict(json.loads((entry / "summary.json").read_bytes()))
+    if summary.pop("checksum", None) != _checksum(entry, summary):
+        raise ValueError(f"{entry} fails its checksum")
     tokens = np.asarray(np.memmap(entry / "tokens.bin", token_dtype(tokenizer), mode="r"))
-    return Tokenized(tokens, entry / "passages.bin", **json.loads((entry / "summary.json").read_bytes()))
+    return Tokenized(tokens, entry / "passages.bin", **summary)
 
 
-def _checksum(tokens_digest: str, folder: Path, summary: dict) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps([tokens_digest, _digest(folder / "passages.bin"), summary]).encode())
+def _checksum(folder: Path, summary: dict) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([_digest(folder / "passages.bin"), summary]).encode())
 
 
 def _digest(path: Path) -> str:

@@ -90,7 +90,7 @@ def open_corpus(config: DataConfig, tokenizer: Tokenizer, vocab_size: int, batch
         log.warning("%s tokens of the training text are also in %s: not training on them.", removed, config.validation)
     rows = Rows(train, config.seq_len, pad_last=False)
     _require_a_batch(rows, train, [source or "the built-in corpus" for source in sources], config.seq_len, batch_size)
-    identity = [tokenizer.fingerprint, [part.checksum for part in (*parts, *held_parts)]]
+    identity = [tokenizer.fingerprint, [part.digest for part in (*parts, *held_parts)]]
     fingerprint = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     return Corpus(rows, Rows(validation, config.seq_len, pad_last=True), config.weights, batch_size, fingerprint)
 

@@ -57,7 +57,7 @@ def resolve(config: RunConfig, overrides: Mapping[str, Any] | None = None, store
     elif config.init is not None:
         source = open_source(config.init, config.init_revision)
         source_model, tokenizer, generation = source.config, source.tokenizer(), source.generation
-        config = config.updated({"init_revision": source.revision})
+        config = config.updated({"init_revision": config.init_revision or source.revision})
         if tokenizer is None and config.data.tokenizer is None:
             raise ZooError(f"init {config.init} has no tokenizer: set data.tokenizer")
     if source_model is not None:
