@@ -1,3 +1,4 @@
+import io
 import logging
 import os
 import subprocess
@@ -58,3 +59,9 @@ def test_a_closed_pipe_is_quiet():
     done = subprocess.run([sys.executable, "-c", script], stdout=write, stderr=subprocess.PIPE)
     os.close(write)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    command(print)("café")
+    assert sys.stdout.buffer.getvalue() == b"caf\\xe9\n"

@@ -1,6 +1,7 @@
 """How a command talks on stderr: plain progress lines, and one line when it fails."""
 
 import functools
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ def command(main: Callable[P, object]) -> Callable[P, None]:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False  # absl puts a handler on the root logger, which would repeat each line
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             main(*args, **kwargs)
             sys.stdout.flush()
