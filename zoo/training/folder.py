@@ -45,7 +45,7 @@ class RunFolder:
             return None
         try:
             manifest = json.loads(self._manifest.read_bytes())
-            version = manifest["format"]
+            version, details = manifest["format"], (manifest.get("data"), manifest.get("generation"))
         except (ValueError, KeyError, TypeError):
             raise ZooError(f"{self._manifest} is damaged: restore it from a backup, or use another folder") from None
         if version != FORMAT:
@@ -53,7 +53,7 @@ class RunFolder:
         if not any(self.checkpoints.glob("*")) and not (self.metrics.exists() and self.metrics.stat().st_size):
             return None  # it ended before it had anything to lose
         source_model = ModelConfig().updated(manifest["init"]) if manifest.get("init") else None
-        return Record(load_config(RunConfig, self._config), manifest["data"], manifest["generation"], source_model)
+        return Record(load_config(RunConfig, self._config), *details, source_model)
 
     def create(self, record: Record, tokenizer: Tokenizer) -> None:
         manifest = {"format": FORMAT, "data": record.data_fingerprint, "generation": record.generation}
